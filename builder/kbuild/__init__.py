@@ -1,0 +1,39 @@
+"""kbuild turns CUDA kernel sources into wheels that a team can trust.
+
+Each function takes a request, sends progress events to `notify`, and returns a typed report.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
+from kbuild.version import __version__
+
+if TYPE_CHECKING:
+    from kbuild.stages.build import build
+    from kbuild.stages.cache import cache_usage, prune_cache
+    from kbuild.stages.diff import diff
+    from kbuild.stages.doctor import doctor
+    from kbuild.stages.image import image
+    from kbuild.stages.init import init
+    from kbuild.stages.inspect import inspect
+    from kbuild.stages.lock import lock
+    from kbuild.stages.plan import plan
+    from kbuild.stages.reproduce import reproduce
+    from kbuild.stages.shell import shell
+    from kbuild.stages.testing import test
+    from kbuild.stages.verify import verify
+
+__all__ = [
+    "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
+    "diff", "doctor", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce", "shell", "test",
+    "verify",
+]  # fmt: skip
+_STAGE_OF = {"cache_usage": "cache", "prune_cache": "cache", "test": "testing"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that each command pays only for its own stage.
+    if name not in __all__:
+        raise AttributeError(f"module 'kbuild' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"kbuild.stages.{_STAGE_OF.get(name, name)}"), name)

@@ -1,0 +1,35 @@
+"""C++ names as they were written."""
+
+import functools
+import json
+import sys
+from collections.abc import Sequence
+
+from kbuild.system.process import Command, run
+
+# A crafted name can crash libstdc++'s demangler or expand without bound, so it gets a process and limits.
+_PROGRAM = """
+import ctypes, json, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20))
+demangle = getattr(ctypes.CDLL("libstdc++.so.6"), "__cxa_demangle")
+demangle.restype = ctypes.c_char_p
+names = [demangle(name.encode(), None, None, None) for name in json.load(sys.stdin)]
+json.dump([(name or b"").decode(errors="replace")[:2000] for name in names], sys.stdout)
+"""
+
+
+def demangle(names: Sequence[str]) -> list[str]:
+    """Names that are not C++, or that cannot be demangled, come back as they are."""
+    readable = _demangled(tuple(name for name in names if name.startswith("_Z")))
+    return [readable.get(name) or name for name in names]
+
+
+@functools.lru_cache(maxsize=64)
+def _demangled(mangled: tuple[str, ...]) -> dict[str, str]:
+    if not mangled:
+        return {}
+    request = json.dumps(mangled).encode()
+    result = run(
+        Command([sys.executable, "-I", "-S", "-c", _PROGRAM]), feed=lambda pipe: pipe.write(request), timeout=3
+    )
+    return dict(zip(mangled, json.loads(result.stdout), strict=True)) if result.ok else {}

@@ -1,0 +1,133 @@
+"""Random access, in bounded memory, to bytes that can only be inflated from their start."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+
+CHUNK = 512 << 10
+_MOST_KEPT = 10 << 20
+_MOST_PASSES = 8
+
+
+class Malformed(Exception):
+    """The bytes contradict their format."""
+
+
+class PastLimit(Exception):
+    """The bytes may be right, but reading them would take too much."""
+
+
+class Stream:
+    """Reads forward through `chunks`. Going back costs another pass, unless that range was kept."""
+
+    def __init__(self, size: int, chunks: Iterator[bytes], again: Callable[[], Iterator[bytes]]) -> None:
+        self.size = size
+        self.passes = 1
+        self._first, self._chunks, self._again = chunks, chunks, again
+        self._position = 0
+        self._recent: deque[tuple[int, bytes]] = deque(maxlen=2)
+        self._wanted: list[tuple[int, int]] = []
+        self._kept: dict[int, bytes] = {}
+        self._room = _MOST_KEPT
+
+    def keep(self, start: int, end: int) -> None:
+        """Hold on to this range as it passes, if there is room left."""
+        start, end = max(start, 0), min(end, self.size)
+        if 0 < end - start <= self._room:
+            self._room -= end - start + (CHUNK if end - start < CHUNK else 0)
+            self._wanted.append((start, end))
+            for chunk in self._recent:
+                self._keep_if_wanted(*chunk)
+
+    def finish(self) -> None:
+        """Complete the first pass, which is the one that hashes."""
+        while self._chunks is self._first and self._advance():
+            pass
+
+    @property
+    def earliest_cheap_offset(self) -> int:
+        return self._recent[0][0] if self._recent else 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise Malformed(f"{size} bytes at offset {offset} lie outside the file's {self.size}")
+        parts, end = [], offset + size
+        while offset < end:
+            start, chunk = self.chunk_at(offset)
+            parts.append(chunk[offset - start : end - start])
+            offset = start + len(chunk)
+        return b"".join(parts)
+
+    def find(self, needle: bytes, offset: int, end: int) -> int:
+        """Where `needle` next lies wholly before `end`, or -1."""
+        while offset + len(needle) <= end:
+            start, chunk = self.chunk_at(offset)
+            if (found := chunk.find(needle, offset - start, end - start)) >= 0:
+                return start + found
+            boundary = start + len(chunk)
+            if len(needle) > 1 and boundary < end:
+                seam = max(offset, boundary - len(needle) + 1)
+                if (found := self.read(seam, min(end, boundary + len(needle) - 1) - seam).find(needle)) >= 0:
+                    return seam + found
+            offset = boundary
+        return -1
+
+    def skip_zeros(self, offset: int, end: int) -> int:
+        """The first offset that holds another byte, or `end`."""
+        step = 64
+        while offset < end:
+            data = self.read(offset, min(step, end - offset))
+            offset += len(data)
+            if rest := data.lstrip(b"\0"):
+                return offset - len(rest)
+            step = min(step * 8, CHUNK // 2)
+        return end
+
+    def chunk_at(self, offset: int) -> tuple[int, bytes]:
+        for held in (reversed(self._recent), self._kept.items()):
+            for start, chunk in held:
+                if start <= offset < start + len(chunk):
+                    return start, chunk
+        if offset < self._position:
+            self._rewind()
+        while self._position <= offset:
+            if not self._advance():
+                raise Malformed(f"the file ends before offset {offset}")
+        return self._recent[-1]
+
+    def _rewind(self) -> None:
+        self.finish()
+        if self.passes == _MOST_PASSES:
+            raise PastLimit(f"its tables are so scattered that {_MOST_PASSES} passes did not read them")
+        self.passes += 1
+        self._chunks, self._position = self._again(), 0
+
+    def _advance(self) -> bool:
+        chunk = next(self._chunks, None)
+        if chunk is None:
+            return False
+        self._recent.append((self._position, chunk))
+        self._keep_if_wanted(self._position, chunk)
+        self._position += len(chunk)
+        return True
+
+    def _keep_if_wanted(self, start: int, chunk: bytes) -> None:
+        if any(low < start + len(chunk) and start < high for low, high in self._wanted):
+            self._kept[start] = chunk
+
+
+class FileStream(Stream):
+    """An open file, where every offset is cheap."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(os.fstat(descriptor).st_size, iter(()), lambda: iter(()))
+        self._descriptor = descriptor
+        self._last = (0, b"")
+
+    def chunk_at(self, offset: int) -> tuple[int, bytes]:
+        start, chunk = self._last
+        if not start <= offset < start + len(chunk):
+            self._last = offset, os.pread(self._descriptor, CHUNK, offset)
+        if not self._last[1]:
+            raise Malformed(f"the file ends before offset {offset}")
+        return self._last

@@ -1,0 +1,116 @@
+"""Is the file whole, and does it agree with what is said about it?"""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from kbuild.checks.subject import Subject
+from kbuild.model.arch import sorted_archs
+from kbuild.model.findings import Code, Finding, finding
+from kbuild.model.forms import format_size
+from kbuild.model.wheel_facts import Problem
+
+_MOST_OF_A_KIND = 50
+
+
+def _each(code: Code, problems: tuple[Problem, ...], fix: str) -> Iterator[Finding]:
+    for problem in problems[:_MOST_OF_A_KIND]:
+        yield finding(code, problem.member, problem.text, fix)
+    if rest := problems[_MOST_OF_A_KIND:]:
+        yield finding(code, None, f"{len(rest)} more files have such faults", fix, (p.member or "" for p in rest))
+
+
+def archive(subject: Subject) -> Iterator[Finding]:
+    fix = "copy the wheel again. If it is the same, build it again and do not edit the archive."
+    return _each("archive-invalid", subject.facts.archive_problems, fix)
+
+
+def record(subject: Subject) -> Iterator[Finding]:
+    fix = "build the wheel again. To change one, use `wheel unpack` and `wheel pack`, which rewrite RECORD."
+    return _each("record-mismatch", subject.facts.record_problems, fix)
+
+
+def metadata(subject: Subject) -> Iterator[Finding]:
+    facts, name = subject.facts, subject.name
+    fix = (
+        "set the name and version in the build, and keep the file name that it gives. Renaming changes nothing inside."
+    )
+    if name is None:
+        yield finding("metadata-mismatch", None, "the file name is not NAME-VERSION-PYTHON-ABI-PLATFORM.whl", fix)
+    if len(facts.dist_infos) != 1:
+        message = f"the wheel has {len(facts.dist_infos)} dist-info folders, not one"
+        yield finding("metadata-mismatch", None, message, "build it again from a clean folder.", facts.dist_infos)
+        return
+    folder = facts.dist_infos[0]
+    member = f"{folder}/METADATA"
+    project, _, version = folder.removesuffix(".dist-info").rpartition("-")
+    said = [(folder, "the dist-info folder", project, version)]
+    if facts.metadata:
+        said.append((member, "METADATA", facts.metadata.name, facts.metadata.version))
+        if len(subject.requirements) != len(facts.metadata.requires):
+            message = "METADATA has a Requires-Dist that installers cannot parse"
+            yield finding("metadata-mismatch", member, message, "correct it in the project.", facts.metadata.requires)
+    elif not any(problem.member == member for problem in facts.archive_problems):
+        yield finding("metadata-mismatch", member, "the wheel has no METADATA", "build it again.")
+    for where, what, project, version in said:
+        if name and (canonicalize_name(project), _version(version)) != (name.project, name.version):
+            message = f"the file name says {name.project} {name.version}, and {what} says {project} {version}"
+            yield finding("metadata-mismatch", where, message, fix)
+
+
+def _version(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except ValueError:
+        return None
+
+
+def manifest(subject: Subject) -> Iterator[Finding]:
+    facts, listed = subject.facts, subject.manifest
+    if listed is None:
+        return
+    fix = "copy the wheel and the files beside it again, all from one build."
+    changed: list[str] = []
+    if listed.members is not None and facts.opened:
+        changed = sorted({member.path for member in set(listed.members) ^ set(facts.members)})
+    wheel = listed.wheel
+    if (wheel.sha256, wheel.size) != (facts.sha256, facts.size):
+        message = (
+            f"the manifest describes {wheel.size} bytes of sha256 {wheel.sha256},"
+            f" and this file is {facts.size} bytes of sha256 {facts.sha256}"
+        )
+        yield finding("manifest-mismatch", None, message, fix, changed)
+        return
+    if wheel.file != facts.file:
+        yield finding("manifest-mismatch", None, f"the manifest names the wheel {wheel.file}", fix)
+    if changed:
+        yield finding("manifest-mismatch", None, "the manifest lists other members than the wheel's", fix, changed)
+    for kind in ("sass", "ptx") if listed.gpu and facts.opened else ():
+        measured = sorted_archs(arch for library in facts.libraries for arch in library.archs(kind))
+        if (said := getattr(listed.gpu, kind)) != measured:
+            message = f"the manifest lists {kind.upper()} for {list(said)}, and the wheel holds {list(measured)}"
+            yield finding("manifest-mismatch", None, message, fix)
+    for other in filter(None, (listed.tests, listed.symbols)):
+        if subject.companions.get(other.file, other.sha256) != other.sha256:
+            yield finding("manifest-mismatch", None, f"{other.file} is not the file that the manifest hashed", fix)
+
+
+def recipe_limits(subject: Subject) -> Iterator[Finding]:
+    facts, stamp = subject.facts, subject.facts.stamp
+    if stamp is None:
+        return
+    for pattern in stamp.required_files:
+        if not any(fnmatchcase(member.path, pattern) for member in facts.members):
+            fix = "have the build install it, or correct wheel.required_files in the recipe."
+            yield finding("missing-file", pattern, "the recipe requires this file, and the wheel lacks it", fix)
+    if stamp.max_size is not None and facts.size > stamp.max_size:
+        largest = sorted(facts.members, key=lambda member: -member.size)[:3]
+        yield finding(
+            "size-cap",
+            None,
+            f"the wheel is {format_size(facts.size)}, and the recipe allows {format_size(stamp.max_size)}",
+            "see what grew with `kbuild inspect`, or raise wheel.max_size in the recipe.",
+            (f"{member.path} ({format_size(member.size)} unpacked)" for member in largest),
+        )

@@ -1,0 +1,194 @@
+"""Will the wheel install, load and launch on one kind of machine?"""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import compatible_tags, cpython_tags
+
+from kbuild.checks import coverage as cover
+from kbuild.checks.coverage import Gpu, gpu_name
+from kbuild.checks.gpu_code import CUDA_FIX, build_for, holdings
+from kbuild.checks.policy import policy_for, split_platform
+from kbuild.checks.subject import Subject
+from kbuild.checks.torch_abi import unstable
+from kbuild.model import gpus
+from kbuild.model.arch import parse_gpu
+from kbuild.model.binaries import Image, Library
+from kbuild.model.findings import Code, Finding, finding
+from kbuild.model.fleet import NO_GPU, Fit, Machine, Status
+from kbuild.model.versions import major, numbers
+
+_OPTIONAL_KEYS = ("driver", "glibc", "cpu", "python", "torch")
+_BEST_FIRST: tuple[Status, ...] = ("native", "jit", "partial", "unknown", "fails")
+
+
+class Reason(Struct, frozen=True):
+    status: Status
+    text: str
+    code: Code | None = None  # Where a finding goes with it.
+    member: str | None = None
+    fix: str = ""
+
+
+def judge(subject: Subject, name: str, machine: Machine) -> tuple[Fit, list[Finding], bool]:
+    """The fit, its findings, and whether it fails for a cause that has no finding, and so no waiver."""
+    if subject.facts.opened and subject.name:
+        reasons = [*_installs(subject, machine), *_torch(subject, machine), *_launches(subject, machine)]
+    else:
+        reasons = [Reason("unknown", "the wheel could not be read")]
+    status = _worst(reasons)
+    fit = Fit(
+        status=status,
+        reasons=tuple(dict.fromkeys(reason.text for reason in reasons if reason.status == status)),
+        unchecked=tuple(key for key in _OPTIONAL_KEYS if getattr(machine, key) is None),
+    )
+    findings = [
+        finding(reason.code, reason.member, f"on {name}, {reason.text}", reason.fix)
+        for reason in reasons
+        if reason.code
+    ]
+    return fit, findings, any(reason.status == "fails" and reason.code is None for reason in reasons)
+
+
+def _worst(reasons: list[Reason]) -> Status:
+    return max((reason.status for reason in reasons), key=_BEST_FIRST.index, default="native")
+
+
+def _installs(subject: Subject, machine: Machine) -> Iterator[Reason]:
+    linux = {platform: parts for platform in subject.platforms if (parts := split_platform(platform))}
+    if "any" not in subject.platforms:
+        if not linux or (machine.glibc and all(name.startswith("musl") for name, _ in linux.values())):
+            yield Reason("fails", f"platform: the wheel is for {', '.join(subject.platforms)}")
+        elif machine.cpu and machine.cpu not in (cpus := {cpu for _, cpu in linux.values()}):
+            yield Reason("fails", f"CPU: the wheel is for {', '.join(sorted(cpus))}, not {machine.cpu}")
+    if machine.glibc:
+        floors = [policy.glibc if (policy := policy_for(platform)) else () for platform in linux]
+        needs = [(numbers(each.symbol_versions.get("GLIBC", ""))[:2], each.member) for each in subject.loadable]
+        floor, asker = max([(min(floors, default=()), "its tag"), *needs])
+        if floor > numbers(machine.glibc):
+            yield Reason("fails", f"glibc: {asker} needs {'.'.join(map(str, floor))}, not {machine.glibc}")
+    if machine.python:
+        yield from _python(subject, machine.python)
+
+
+def _python(subject: Subject, python: str) -> Iterator[Reason]:
+    version = numbers(python)
+    interpreter = f"cp3{version[1]}"
+    abi = interpreter + ("t" if python.endswith("t") else "m" if version < (3, 8) else "")
+    accepted = [*cpython_tags(version[:2], [abi], ["any"]), *compatible_tags(version[:2], interpreter, ["any"])]
+    offered = {(tag.interpreter, tag.abi) for tag in subject.tags}
+    if not offered.intersection((tag.interpreter, tag.abi) for tag in accepted):
+        yield Reason("fails", f"Python: the wheel is for {', '.join(sorted(map('-'.join, offered)))}, not {python}")
+        return
+    required = subject.facts.metadata.requires_python if subject.facts.metadata else ""
+    try:
+        if not _admits(SpecifierSet(required), python.removesuffix("t")):
+            yield Reason("fails", f"Python: the wheel requires {required}, not {python}")
+    except InvalidSpecifier:
+        yield Reason("unknown", f"Python: the requirement {required} cannot be read")
+
+
+def _admits(specifier: SpecifierSet, version: str) -> bool:
+    """A machine's '3.12' stands for some 3.12.x, and a torch with no label for some build of it."""
+    public, plus, label = version.partition("+")
+    if not label:
+        specifier = SpecifierSet(",".join(str(part).partition("+")[0] for part in specifier))
+    patches = [f".{patch}" for patch in range(40)] if re.fullmatch(r"\d+\.\d+", public) else [""]
+    return any(specifier.contains(public + patch + plus + label, prereleases=True) for patch in patches)
+
+
+def _torch(subject: Subject, machine: Machine) -> Iterator[Reason]:
+    claimed, runtime = subject.claimed_cuda, machine.runtime
+    if claimed and runtime and major(claimed) != major(runtime):
+        text = f"CUDA major: the wheel is labelled {claimed}, and the machine has {runtime}"
+        yield Reason("fails", text, "cuda-mismatch", fix=CUDA_FIX)
+    if machine.torch is None or subject.is_torch:
+        return
+    specifier = subject.torch_specifier(machine.python and machine.python.removesuffix("t"))
+    labelled = re.search(r"torch([0-9]+\.[0-9]+)", subject.label)
+    uses_cpp = any(map(unstable, subject.torch_imports.values()))
+    if specifier is not None and not _admits(specifier, machine.torch):
+        yield Reason("fails", f"torch: the wheel requires {specifier}, not {machine.torch}")
+    elif labelled and uses_cpp and numbers(labelled[1]) != numbers(machine.torch)[:2]:
+        yield Reason("fails", f"torch: the wheel uses the C++ API of {labelled[1]}, not {machine.torch}")
+    needs_cuda = any({"libtorch_cuda.so", "libc10_cuda.so"} & set(library.needed) for library in subject.loadable)
+    if needs_cuda and re.search(r"\+(cpu|rocm|xpu)", machine.torch):
+        text = f"CUDA major: the wheel needs a CUDA build of torch, not {machine.torch}"
+        yield Reason("fails", text, "cuda-mismatch", fix="install a CUDA build of torch there.")
+
+
+def _launches(subject: Subject, machine: Machine) -> Iterator[Reason]:
+    gpu, libraries = parse_gpu(machine.gpu), subject.facts.libraries
+    if gpu is None:
+        problem = "none is visible" if machine.gpu == NO_GPU else f"'{machine.gpu}' is not known: give its capability"
+        yield Reason("unknown", f"GPU: {problem}")
+        return
+    unread = [library.member for library in libraries if library.unreadable or library.damage]
+    if unread or subject.facts.unreadable or subject.facts.archive_problems:
+        yield Reason("unknown", f"GPU: {unread[0] if unread else 'part of the wheel'} could not be read")
+        return
+    if not any(cover.coverage(subject, library, gpu).images for library in libraries):
+        yield from _nothing_runs(subject, gpu)
+    for group in subject.variants:
+        # An alternative that has code for this GPU is preferred, even where something else stops it.
+        options = [
+            (not cover.coverage(subject, library, gpu).images, list(_library(subject, library, gpu, machine)))
+            for library in group
+            if cover.fatbins_for(library, gpu) or (not isinstance(gpu, str) and cover.built_with(library))
+        ]
+        if options:
+            yield from min(options, key=lambda option: (option[0], _BEST_FIRST.index(_worst(option[1]))))[1]
+
+
+def _nothing_runs(subject: Subject, gpu: Gpu) -> Iterator[Reason]:
+    libraries = subject.facts.libraries
+    # A wheel that is labelled CUDA and uses none of it was built where nvcc was missing.
+    hollow = subject.claimed_cuda and libraries and not any(map(cover.built_with, libraries))
+    if any(cover.may_run_unlisted(library, gpu) for library in libraries):
+        yield Reason("unknown", f"GPU: it holds generic code, which may or may not run on {gpu_name(gpu)}")
+    elif hollow or subject.claimed_gpus or any(library.fatbins for library in libraries):
+        text = f"GPU: nothing runs on {gpu_name(gpu)}. The wheel holds {holdings(libraries)}"
+        yield Reason("fails", text, "missing-sm", fix=build_for(gpu))
+    else:
+        yield Reason("native", "the wheel holds no GPU code, and claims none")
+
+
+def _library(subject: Subject, library: Library, gpu: Gpu, machine: Machine) -> Iterator[Reason]:
+    covered, member = cover.coverage(subject, library, gpu), library.member
+    if covered.gaps and cover.may_run_unlisted(library, gpu):
+        yield Reason("unknown", f"GPU: {member} holds generic code, which may or may not run on {gpu_name(gpu)}")
+    elif covered.gaps:
+        total = len(covered.gaps) + len(covered.images) + covered.declared
+        yield Reason("partial", f"GPU: {len(covered.gaps)} of {total} fatbins of {member} lack {gpu_name(gpu)}")
+    if compiled := [image for image in covered.images if image.kind == "ptx"]:
+        yield Reason("jit", f"GPU: the driver compiles {member} from compute_{compiled[0].arch} at first use")
+    if isinstance(gpu, str):
+        return
+    needed, runtime = cover.needed_runtime(subject, library), machine.runtime
+    if needed and runtime and needed != major(runtime):
+        text = f"CUDA major: {member} needs the libraries of {needed}, and the machine has {runtime}"
+        yield Reason("fails", text, "cuda-mismatch", member, CUDA_FIX)
+    if machine.driver:
+        yield from _driver(library, covered.images, machine.driver)
+
+
+def _driver(library: Library, images: tuple[Image, ...], driver: str) -> Iterator[Reason]:
+    wants: dict[str, int | None] = {}
+    if cuda := cover.built_with(library):
+        wants[f"CUDA {cuda}"] = gpus.DRIVER_FOR_CUDA_MAJOR.get(cuda)
+    if any(image.compression == "zstd" for image in images):
+        wants["zstd compression"] = gpus.DRIVER_FOR_ZSTD
+    for version in {image.version for image in images if image.kind == "ptx"}:
+        if numbers(version) >= min(gpus.DRIVER_FOR_PTX):
+            wants[f"PTX {version}"] = gpus.DRIVER_FOR_PTX.get(numbers(version))
+    # What is newer than the tables needs at least a later driver than they know.
+    beyond = max(gpus.DRIVER_FOR_PTX.values()) + 1
+    what, floor = max(wants.items(), key=lambda want: want[1] or beyond, default=("", 1))
+    if major(driver) < (floor or beyond):
+        text = f"driver: the {what} of {library.member} needs {floor or beyond} or later, not {driver}"
+        fix = "upgrade the driver, or build with an older CUDA and with SASS for this GPU."
+        yield Reason("fails", text, "driver-too-old", library.member, fix)
+    elif floor is None:
+        yield Reason("unknown", f"driver: this kbuild does not know which driver {what} needs")

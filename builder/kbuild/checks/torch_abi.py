@@ -1,0 +1,82 @@
+"""Do the torch symbols that the wheel imports fit its claims, its requirement and the target torch?"""
+
+import itertools
+from collections.abc import Iterator
+
+from packaging.specifiers import SpecifierSet
+
+from kbuild.binary.demangle import demangle
+from kbuild.checks.subject import Subject
+from kbuild.model.findings import Finding, finding
+from kbuild.model.symbols import TORCH_LIBRARY, uses_cxx11_abi
+from kbuild.model.versions import numbers
+
+
+def unstable(names: list[str]) -> list[str]:
+    """The stable ABI is C functions alone."""
+    return [name for name in names if name.startswith(("_Z", "THP"))]
+
+
+def claims(subject: Subject) -> Iterator[Finding]:
+    cxx11 = subject.claimed_cxx11_abi
+    for member, names in subject.torch_imports.items():
+        if subject.claims_stable_abi and (used := unstable(names)):
+            yield finding(
+                "torch-abi",
+                member,
+                "it uses torch's C++ API, and the wheel claims the stable ABI",
+                'include only torch/csrc/stable and torch/headeronly, or set build.abi = "classic".',
+                demangle(used),
+            )
+        if cxx11 is not None and (other := [name for name in names if uses_cxx11_abi(name) is (not cxx11)]):
+            yield finding(
+                "torch-abi",
+                member,
+                f"it was compiled with _GLIBCXX_USE_CXX11_ABI={int(not cxx11)}, and the wheel claims {int(cxx11)}",
+                "compile with the value of torch.compiled_with_cxx11_abi(), and label it so.",
+                demangle(other),
+            )
+
+
+def against_target(subject: Subject) -> Iterator[Finding]:
+    torch = subject.torch
+    if torch is None:
+        return
+    fix = "build the wheel against this torch, or install the torch that it was built against."
+    present = torch.libraries.union(subject.bundled)
+    for library in subject.loadable:
+        if lacking := [name for name in library.needed if TORCH_LIBRARY.match(name) and name not in present]:
+            message = f"torch {torch.build.version} lacks libraries that it needs"
+            yield finding("torch-abi", library.member, message, fix, lacking)
+        if missing := [name for name in subject.torch_imports.get(library.member, ()) if name not in torch.exports]:
+            message = f'torch {torch.build.version} lacks {len(missing)} of its symbols: "undefined symbol" at import'
+            yield finding("torch-abi", library.member, message, fix, demangle(missing))
+
+
+def pin(subject: Subject) -> Iterator[Finding]:
+    specifier = subject.torch_specifier()
+    if subject.is_torch or (specifier is not None and _allows_one_release(specifier)):
+        return
+    allowed = "requires no torch" if specifier is None else f"requires only torch{specifier}"
+    for member, names in subject.torch_imports.items():
+        if used := unstable(names):
+            yield finding(
+                "torch-unpinned",
+                member,
+                f"it uses torch's C++ API, which changes in every release, and the wheel {allowed}",
+                "require the torch that it was built against (torch==X.Y.Z), or move to the stable ABI.",
+                demangle(used),
+            )
+
+
+def _allows_one_release(specifier: SpecifierSet) -> bool:
+    """Patch releases of one minor version count as one."""
+    if any(part.operator in ("==", "===") and not part.version.endswith("*") for part in specifier):
+        return True
+    # The set is an interval, so it is enough to try the versions around its bounds.
+    bounds = [(*numbers(part.version), 0, 0, 0)[:3] for part in specifier]
+    tried = {(1, 0, 0), (99, 0, 0)}.union(
+        (major, max(minor + step, 0), patch + more)
+        for (major, minor, patch), step, more in itertools.product(bounds, (-1, 0, 1), (0, 1, 99))
+    )
+    return len({version[:2] for version in tried if specifier.contains(".".join(map(str, version)))}) == 1

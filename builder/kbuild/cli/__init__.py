@@ -1,0 +1,71 @@
+"""The command line: one thin file per command. Whatever is slow to import is imported when a command runs."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from kbuild.cli import build, cache, diff, doctor, image, init, inspect, lock, plan, reproduce, shell, test, verify
+from kbuild.cli.exits import exit_code
+from kbuild.cli.options import debug_option
+from kbuild.errors import FailedError, KbuildError, UsageError
+from kbuild.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="kbuild")
+@debug_option
+def kbuild() -> None:
+    """Build, check and test CUDA kernel wheels for each GPU family.
+
+    \b
+    Exit codes: 0 passed, 1 failed, 2 wrong usage or configuration, 3 could not check.
+    """
+
+
+for _module in (init, lock, plan, build, verify, inspect, diff, test, reproduce, doctor, shell, image, cache):
+    kbuild.add_command(_module.command)
+
+
+class _Stopped(BaseException):
+    """A signal, raised so that every cleanup runs."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, lambda *_: None)  # A second one must not cut the cleanup short.
+    raise _Stopped(number)
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
+            signal.signal(number, _stop)
+    state = {"debug": False}
+    try:
+        sys.exit(kbuild.main(prog_name="kbuild", standalone_mode=False, obj=state) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except _Stopped as stopped:
+        click.echo("kbuild: interrupted", err=True)
+        sys.exit(128 + stopped.args[0])
+    except Exception as error:
+        known = _explained(error)
+        from kbuild.ui.errors import show_error
+
+        own_arguments = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+        show_error(known, as_json="--json" in own_arguments, trace=error if state["debug"] else None)
+        sys.exit(exit_code(known.kind))
+
+
+def _explained(error: Exception) -> KbuildError:
+    if isinstance(error, KbuildError):
+        return error
+    if isinstance(error, click.ClickException):
+        context = getattr(error, "ctx", None)
+        return UsageError(error.format_message(), fix=f"see `{context.command_path if context else 'kbuild'} --help`")
+    if isinstance(error, OSError):
+        return FailedError.of(error)
+    return FailedError(f"a bug in kbuild: {error!r}", fix="run it again with --debug, and report the traceback")

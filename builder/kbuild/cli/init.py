@@ -1,0 +1,20 @@
+from typing import Any
+
+import click
+
+import kbuild
+from kbuild.cli import options
+from kbuild.cli.exits import PASSED
+
+
+@click.command("init")
+@click.argument("folder", default=".", metavar="[DIR]")
+@click.option("--template", default="cuda", metavar="NAME", help="Default: cuda.")
+@click.option("--name", metavar="NAME", help="The name of the project. Default: that of the folder.")
+@options.reporting
+def command(as_json: bool, **request: Any) -> int:
+    """Write a small project that builds as it is."""
+    from kbuild.ui import progress, setup
+
+    progress.report(lambda notify, **given: kbuild.init(**given), request, setup.show_init, as_json)
+    return PASSED

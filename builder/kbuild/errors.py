@@ -1,0 +1,55 @@
+"""What the library raises. Each class is one exit code of the command line."""
+
+import errno
+from collections.abc import Iterable
+
+
+class KbuildError(Exception):
+    """Says what happened, where, and what to do. `output` is a tool's own words."""
+
+    kind = "failed"
+
+    def __init__(self, message: str, *, where: object = "", fix: str = "", output: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.where = str(where)
+        self.fix = fix
+        self.output = output
+
+    def __str__(self) -> str:
+        parts = [self.message, self.where and f"in {self.where}", self.fix and f"fix: {self.fix}"]
+        return "\n".join(part for part in (*parts, self.output) if part)
+
+
+class FailedError(KbuildError):
+    """A build, download, check or test ran and failed."""
+
+    @staticmethod
+    def of(error: OSError) -> "FailedError":
+        fixes = {
+            errno.ENOSPC: "the disk is full: free some space, with `kbuild cache prune` for instance",
+            errno.EDQUOT: "the disk quota is used up: free some space, or move the cache with KBUILD_CACHE_DIR",
+        }
+        fix = fixes.get(error.errno or 0, "check that path and its permissions. KBUILD_CACHE_DIR moves the cache")
+        return FailedError(error.strerror or str(error), where=error.filename or "", fix=fix)
+
+
+class UsageError(KbuildError):
+    """Wrong arguments or configuration, a missing file included."""
+
+    kind = "usage"
+
+
+class CannotCheckError(KbuildError):
+    """The work could not be done here: no GPU, no runner, no test, a format too new."""
+
+    kind = "cannot-check"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A fix for a misspelt name: the nearest known one, or else all of them."""
+    import difflib
+
+    names = list(known)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"use one of: {', '.join(names)}"

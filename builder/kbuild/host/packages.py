@@ -1,0 +1,90 @@
+"""Installed packages: following their requirements, as `pip check` does, and lending them to another environment."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+
+@dataclass(frozen=True)
+class Unmet:
+    requirer: str
+    requirement: Requirement
+    found: str | None  # The version that is there instead.
+
+    def __str__(self) -> str:
+        wanted = f"{self.requirement.name}{self.requirement.specifier}"
+        return f"{self.requirer} requires {wanted}, and {f'{self.found} is' if self.found else 'it is not'} installed"
+
+
+@dataclass
+class Closure:
+    """All that some requirements need, of the packages in `folders`. The first folder that has one wins."""
+
+    folders: Sequence[str]
+    markers: dict[str, str]
+    found: dict[str, metadata.Distribution] = field(default_factory=dict)
+    unmet: list[Unmet] = field(default_factory=list)
+    _followed: set[tuple[str, str]] = field(default_factory=set)
+
+    def add(self, requirer: str, lines: Iterable[str], extra: str = "") -> "Closure":
+        for line in lines:
+            # Most lines of a large package belong to extras, and parsing is what takes the time.
+            if not extra and "extra ==" in line and " or " not in line:
+                continue
+            try:
+                requirement = Requirement(line)
+            except ValueError:  # Old packages have such lines, and installers pass over them too.
+                continue
+            if requirement.marker is None or requirement.marker.evaluate(self.markers | {"extra": extra}):
+                self._follow(requirer, requirement)
+        return self
+
+    def _follow(self, requirer: str, requirement: Requirement) -> None:
+        name = canonicalize_name(requirement.name)
+        package = self.found.get(name) or next(iter(metadata.distributions(name=name, path=list(self.folders))), None)
+        if package is None or not requirement.specifier.contains(package.version, prereleases=True):
+            problem = Unmet(requirer, requirement, package.version if package else None)
+            self.unmet += [] if problem in self.unmet else [problem]
+        if package is not None:
+            self.found[name] = package
+            for extra in ("", *requirement.extras):
+                if (name, extra) not in self._followed:
+                    self._followed.add((name, extra))
+                    self.add(name, package.requires or (), extra)
+
+
+def top_level_paths(package: metadata.Distribution) -> list[Path]:
+    """What a package put into its site folder."""
+    base = Path(str(package.locate_file("")))
+    if record := package.read_text("RECORD"):
+        names = {row[0].partition("/")[0] for row in csv.reader(io.StringIO(record)) if row}
+    else:  # Distributions' and conda's packages may have only an egg-info.
+        name = canonicalize_name(package.name).replace("-", "_")
+        modules = (package.read_text("top_level.txt") or name).split()
+        names = {path.name for module in modules for pattern in (module, f"{module}.*") for path in base.glob(pattern)}
+        names.update(path.name for path in base.glob("*-info") if path.name.lower().startswith(f"{name}-"))
+    return [base / name for name in sorted(names - {"", "..", "__pycache__", "bin"}) if (base / name).exists()]
+
+
+def lend(source: Path, target: Path) -> None:
+    """Link `source` at `target`. Folders that are there already, such as namespace packages, are merged."""
+    if target.is_symlink() and target.resolve() == source.resolve():
+        return
+    # Installers pass over a dist-info that is a link.
+    if not target.exists() and source.suffix != ".dist-info":
+        target.symlink_to(source)
+    elif source.is_dir() and (target.is_dir() or not target.exists()):
+        if target.is_symlink():
+            earlier = target.resolve()
+            target.unlink()
+            target.mkdir()
+            lend(earlier, target)
+        target.mkdir(exist_ok=True)
+        for child in source.iterdir():
+            lend(child, target / child.name)

@@ -1,0 +1,71 @@
+"""The symbols that one exact torch offers, from an environment or from its wheel."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from kbuild.binary.library import read_library, read_library_file
+from kbuild.binary.stream import PastLimit, Stream
+from kbuild.errors import CannotCheckError, UsageError
+from kbuild.host.python import find_interpreter
+from kbuild.model.binaries import Library
+from kbuild.model.symbols import TORCH_LIBRARY
+from kbuild.model.torch import TorchSymbols, torch_build
+from kbuild.wheel.archive import Archive, Damaged
+
+_FIX = "give an environment that has torch, its interpreter, or a torch wheel"
+
+
+def read_torch_symbols(path: Path) -> TorchSymbols:
+    if not path.exists() and len(path.parts) > 1:
+        raise UsageError(f"there is no {path}", fix=_FIX)
+    if path.suffix == ".whl":
+        return _from_wheel(path)
+    folder = _torch_folder(path)
+    files = sorted(file for file in folder.glob("lib/*.so") if TORCH_LIBRARY.match(file.name))
+    return _collect(path, (folder / "version.py").read_text(), map(read_library_file, files))
+
+
+def _torch_folder(path: Path) -> Path:
+    # Looked for by path first, so that an environment of another machine works too.
+    for folder in (path, path / "torch", *sorted(path.glob("lib*/python*/*-packages/torch"))):
+        if (folder / "version.py").is_file() and (folder / "lib").is_dir():
+            return folder
+    runnable = not path.is_dir() or (path / "bin" / "python").exists()
+    found = find_interpreter(path).torch_folder if runnable else None
+    if found is None:
+        raise UsageError(f"{path} holds no torch", fix=_FIX)
+    return found
+
+
+def _from_wheel(path: Path) -> TorchSymbols:
+    def libraries(archive: Archive) -> Iterator[Library]:
+        for entry in archive.entries:
+            folder, _, name = entry.name.rpartition("/")
+            if folder == "torch/lib" and TORCH_LIBRARY.match(name):
+                chunks = partial(archive.chunks, entry)
+                yield read_library(name, Stream(entry.size, chunks(), chunks), gpu_code=False)
+
+    try:
+        with path.open("rb") as file:
+            archive = Archive(file)
+            version = next((entry for entry in archive.entries if entry.name == "torch/version.py"), None)
+            if version is None:
+                raise UsageError(f"{path} is not a torch wheel", fix=_FIX)
+            return _collect(path, next(archive.chunks(version), b"").decode(errors="replace"), libraries(archive))
+    except (Damaged, PastLimit) as error:
+        raise UsageError(f"the torch wheel cannot be read: {error}", where=path, fix="download it again") from None
+
+
+def _collect(path: Path, version_py: str, found: Iterable[Library]) -> TorchSymbols:
+    libraries = list(found)
+    for library in libraries:
+        for problem in (*library.damage, *library.unreadable):
+            raise CannotCheckError(f"{library.member} cannot be read: {problem}", where=path, fix="reinstall torch")
+    if not libraries:
+        raise CannotCheckError("this torch has no libraries in torch/lib", where=path, fix=_FIX)
+    return TorchSymbols(
+        torch_build(version_py),
+        exports=frozenset().union(*(library.exports for library in libraries)),
+        libraries=frozenset(library.member for library in libraries),
+    )

@@ -1,0 +1,76 @@
+"""Which GPU code runs on which GPU. An architecture is spelt as nvcc does, less `sm_`: '80', '90a', '100f'."""
+
+import re
+from collections.abc import Iterable
+
+from kbuild.model import gpus
+from kbuild.model.gpus import Capability
+from kbuild.model.versions import numbers
+
+ARCH_PATTERN = r"([1-9][0-9]?)([0-9])([af]?)"
+
+
+def _split(arch: str) -> tuple[Capability, str]:
+    match = re.fullmatch(ARCH_PATTERN, arch)
+    if match is None:
+        raise ValueError(f"not an architecture: {arch!r}")
+    return (int(match[1]), int(match[2])), match[3]
+
+
+def is_arch(text: str) -> bool:
+    return re.fullmatch(ARCH_PATTERN, text) is not None
+
+
+def capability_of(arch: str) -> Capability:
+    return _split(arch)[0]
+
+
+def sm_name(capability: Capability) -> str:
+    return f"sm_{capability[0]}{capability[1]}"
+
+
+def sorted_archs(archs: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(archs), key=lambda arch: (numbers(arch), arch)))
+
+
+def sass_runs_on(arch: str, gpu: Capability) -> bool:
+    built, suffix = _split(arch)
+    if suffix == "a" or (suffix == "f" and gpus.OWN_FAMILY & {built, gpu}):
+        return built == gpu
+    return built[0] == gpu[0] and built <= gpu
+
+
+def ptx_runs_on(arch: str, gpu: Capability) -> bool:
+    built, suffix = _split(arch)
+    return sass_runs_on(arch, gpu) if suffix else built <= gpu
+
+
+def plain_spelling(text: str) -> str:
+    """'SM_90a', 'sm90a' and '9.0a' all become '90a'. Other words are only lowered."""
+    text = text.strip().lower()
+    match = re.fullmatch(r"(?:sm|compute)?[_\- ]?([0-9]+)\.?([0-9][a-z]?)", text)
+    return match[1] + match[2] if match else text
+
+
+def parse_gpu(text: str) -> Capability | str | None:
+    """A capability, an AMD target such as 'gfx942', or None for a spelling that is not known."""
+    spelling = plain_spelling(text)
+    if is_arch(spelling):
+        return capability_of(spelling)
+    if match := re.fullmatch(r"(gfx[0-9a-f]{3,4})(:.*)?", spelling):
+        return match[1]
+    # Drivers print names such as 'NVIDIA A100-SXM4-80GB': take the longest run of words that is known.
+    words = [word for word in re.split(r"[\s_-]+", spelling) if word not in _BRANDS]
+    for count in range(len(words), 0, -1):
+        name = "".join(words[:count])
+        if found := gpus.NVIDIA_NAMES.get(name) or gpus.AMD_NAMES.get(name):
+            return found
+    return None
+
+
+_BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
+
+
+def nvcc_archs(cuda: str) -> list[str]:
+    rows = [row for since, row in gpus.NVCC_ARCHS.items() if since <= numbers(cuda)]
+    return rows[-1].split() if rows else []

@@ -1,0 +1,122 @@
+"""Facts read from a binary."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kbuild.model.arch import sorted_archs
+from kbuild.model.versions import numbers
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    """GPU code for one architecture."""
+
+    kind: Literal["sass", "ptx", "lto", "gfx"]
+    arch: str
+    size: int
+    version: str = ""  # The ISA version, for PTX.
+    compression: Literal["none", "lz4", "zstd", "zlib"] = "none"
+    debug: bool = False
+
+
+class Fatbin(Struct, frozen=True, kw_only=True):
+    """The GPU code of one source file."""
+
+    offset: int
+    source: str = ""  # Recorded by kbuild, and by nvcc under -lineinfo.
+    kernel: str = ""  # One of its kernels, to tell it by where there is no source name.
+    images: tuple[Image, ...]
+
+    def archs(self, kind: str) -> tuple[str, ...]:
+        return sorted_archs(image.arch for image in self.images if image.kind == kind)
+
+
+class Symbol(Struct, frozen=True, gc=False):
+    name: str
+    version: str = ""
+    weak: bool = False
+
+
+class Library(Struct, frozen=True, kw_only=True):
+    """An ELF file, or a file of bare GPU code."""
+
+    member: str
+    size: int
+    machine: str  # A wheel's CPU name such as "x86_64", or "cuda", "amdgpu" or "unknown".
+    kind: Literal["shared", "executable", "object", "gpu", "other"]
+    soname: str = ""
+    needed: tuple[str, ...] = ()
+    search_paths: tuple[str, ...] = ()
+    version_needs: dict[str, tuple[str, ...]] = {}  # By the library that must provide them.
+    imports: tuple[Symbol, ...] = ()
+    exports: frozenset[str] = frozenset()  # Only those that the reader was asked for.
+    exec_stack: bool = False
+    fatbins: tuple[Fatbin, ...] = ()
+    damage: tuple[str, ...] = ()  # Why the loader would refuse it.
+    unreadable: tuple[str, ...] = ()  # Why some of it could not be read.
+
+    @property
+    def loadable(self) -> bool:
+        return self.kind in ("shared", "executable")
+
+    @property
+    def file_name(self) -> str:
+        return self.member.rpartition("/")[2]
+
+    def archs(self, kind: str) -> tuple[str, ...]:
+        return sorted_archs(arch for fatbin in self.fatbins for arch in fatbin.archs(kind))
+
+    @property
+    def symbol_versions(self) -> dict[str, str]:
+        """The highest version needed of each kind, such as {"GLIBC": "2.27"}."""
+        return highest_versions([version for needs in self.version_needs.values() for version in needs])
+
+
+def highest_versions(versions: list[str]) -> dict[str, str]:
+    highest: dict[str, str] = {}
+    for version in sorted(versions):
+        kind, _, number = version.partition("_")
+        if kind.isupper() and numbers(number) > numbers(highest.get(kind, "")):
+            highest[kind] = number
+    return highest
+
+
+class LibrarySummary(Struct, frozen=True, kw_only=True):
+    """A library as manifests and reports show it."""
+
+    member: str
+    size: int
+    machine: str
+    needed: tuple[str, ...]
+    search_paths: tuple[str, ...]
+    symbol_versions: dict[str, str]
+    sass: tuple[str, ...]
+    ptx: tuple[str, ...]
+    gfx: tuple[str, ...]
+    code_sizes: dict[str, int]  # Bytes by target: "sm_90a", "compute_120", "gfx942".
+    fatbins: tuple[Fatbin, ...] = ()
+    unreadable: tuple[str, ...] = ()
+
+
+_TARGET_PREFIX = {"sass": "sm_", "ptx": "compute_", "lto": "lto_", "gfx": ""}
+
+
+def summarise(library: Library, *, fatbins: bool) -> LibrarySummary:
+    sizes = {prefix + arch: 0 for kind, prefix in _TARGET_PREFIX.items() for arch in library.archs(kind)}
+    for fatbin in library.fatbins:
+        for image in fatbin.images:
+            sizes[_TARGET_PREFIX[image.kind] + image.arch] += image.size
+    return LibrarySummary(
+        member=library.member,
+        size=library.size,
+        machine=library.machine,
+        needed=library.needed,
+        search_paths=library.search_paths,
+        symbol_versions=library.symbol_versions,
+        sass=library.archs("sass"),
+        ptx=library.archs("ptx"),
+        gfx=library.archs("gfx"),
+        code_sizes=sizes,
+        fatbins=library.fatbins if fatbins else (),
+        unreadable=(*library.damage, *library.unreadable),
+    )

@@ -1,0 +1,38 @@
+"""Shapes of text values that several formats share."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from kbuild.errors import UsageError
+
+
+def form(pattern: str, expected: str, *, sm: bool = False) -> Meta:
+    """A pattern with words for the error. `sm` values are first brought to their plain spelling."""
+    return Meta(pattern=rf"^(?:{pattern})(?![\s\S])", extra={"expected": expected, "sm": sm})
+
+
+Sm = Annotated[str, form(r"[a-z0-9][a-z0-9 _-]*", "an SM family or GPU such as 90 or H100", sm=True)]
+CudaVersion = Annotated[str, form(r"1[0-9]\.[0-9]", "a CUDA version such as 13.0")]
+PythonVersion = Annotated[str, form(r"3\.[1-9][0-9]", "a Python version of 3.10 or later, such as 3.12")]
+Sha256 = Annotated[str, form(r"[0-9a-f]{64}", "64 lower-case hex digits")]
+FileName = Annotated[str, form(r"[\w][\w.+!-]*", "a file name with no folder")]
+SIZE_PATTERN = r"[0-9]{1,15}(\.[0-9]+)? ?([kKmMgG][iI]?)?[bB]?"
+
+
+def parse_size(size: str, where: str = "") -> int:
+    """'50 MB' is decimal and '50 MiB' binary."""
+    match = re.fullmatch(r"([0-9.]+) ?([kmg]?)(i?)b?", size.lower())
+    if match is None or not re.fullmatch(SIZE_PATTERN, size):
+        raise UsageError(f"'{size}' is not a size", where=where, fix="write it as 16GB or 16GiB")
+    power = " kmg".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if abs(size) < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.2f} GB"

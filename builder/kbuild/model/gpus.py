@@ -1,0 +1,74 @@
+"""Tables of GPUs, SM families, compilers and drivers. A new GPU is one row."""
+
+Capability = tuple[int, int]
+
+FAMILIES: dict[str, tuple[str, ...]] = {"80": ("80", "89"), "90": ("90a",), "100": ("100f", "120f")}
+
+_NAMES_BY_CAPABILITY: dict[Capability, str] = {
+    (6, 0): "p100",
+    (7, 0): "v100 volta",
+    (7, 5): "t4 turing",
+    (8, 0): "a100 a800 a30 ampere",
+    (8, 6): "a10 a10g a16 a2 a40 rtxa4000 rtxa5000 rtxa6000 rtx3060 rtx3070 rtx3080 rtx3090",
+    (8, 7): "orin",
+    (8, 9): "l4 l20 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090 rtx6000ada ada",
+    (9, 0): "h100 h200 h800 h20 gh200 hopper",
+    (10, 0): "b100 b200 gb200 blackwell",
+    (10, 3): "b300 gb300",
+    (11, 0): "thor",
+    (12, 0): "rtx5060 rtx5070 rtx5080 rtx5090 rtxpro6000",
+    (12, 1): "gb10",
+}
+NVIDIA_NAMES = {name: found for found, names in _NAMES_BY_CAPABILITY.items() for name in names.split()}
+
+AMD_NAMES = {
+    "mi100": "gfx908",
+    "mi210": "gfx90a",
+    "mi250": "gfx90a",
+    "mi250x": "gfx90a",
+    "mi300a": "gfx942",
+    "mi300x": "gfx942",
+    "mi325x": "gfx942",
+    "mi350x": "gfx950",
+    "mi355x": "gfx950",
+}
+
+# 10.1 is Thor under CUDA 12, which is outside the 10.x family and became 11.0.
+OWN_FAMILY: frozenset[Capability] = frozenset({(10, 1)})
+
+# The architectures of nvcc, from the given version until the next row.
+_UP_TO_HOPPER = "50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a"
+NVCC_ARCHS: dict[tuple[int, int], str] = {
+    (12, 0): _UP_TO_HOPPER,
+    (12, 8): f"{_UP_TO_HOPPER} 100 100a 101 101a 120 120a",
+    (12, 9): f"{_UP_TO_HOPPER} 100 100a 100f 101 101a 101f 103 103a 103f 120 120a 120f 121 121a 121f",
+    (13, 0): "75 80 86 87 88 89 90 90a 100 100a 100f 103 103a 103f 110 110a 110f 120 120a 120f 121 121a 121f",
+}
+FIRST_CUDA_WITH_FAMILY_TARGETS = (12, 9)
+
+DRIVER_FOR_CUDA_MAJOR = {10: 410, 11: 450, 12: 525, 13: 580}
+DRIVER_FOR_ZSTD = 550
+DRIVER_FOR_PTX: dict[tuple[int, ...], int] = {
+    (7, 0): 450,
+    (7, 1): 455,
+    (7, 2): 460,
+    (7, 3): 465,
+    (7, 4): 470,
+    (7, 5): 495,
+    (7, 6): 510,
+    (7, 7): 515,
+    (7, 8): 520,
+    (8, 0): 525,
+    (8, 1): 530,
+    (8, 2): 535,
+    (8, 3): 545,
+    (8, 4): 550,
+    (8, 5): 555,
+    (8, 6): 565,
+    (8, 7): 570,
+    (8, 8): 575,
+    (9, 0): 580,
+    (9, 1): 590,
+    (9, 2): 595,
+}
+CUDA_MAJOR_FOR_PTX_MAJOR = {6: 10, 7: 11, 8: 12, 9: 13}

@@ -1,0 +1,123 @@
+"""The recipe. These types are the parser, the JSON Schema and the reference page at once."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from kbuild.model.arch import ARCH_PATTERN
+from kbuild.model.findings import WarningCode
+from kbuild.model.forms import SIZE_PATTERN, CudaVersion, PythonVersion, Sm, form
+
+RECIPE_VERSION = 1
+
+Cpu = Literal["x86_64", "aarch64"]
+RunnerName = Literal["auto", "bwrap", "podman", "docker", "inplace", "host"]
+SuiteName = Literal["cpu", "smoke", "bounded", "full"]
+
+Arch = Annotated[str, form(ARCH_PATTERN, "an architecture such as 89, 90a or 100f", sm=True)]
+FamilyName = Annotated[str, form(r"[a-z0-9]+", "lower-case letters and digits", sm=True)]
+TorchVersion = Annotated[str, form(r"[0-9]+\.[0-9]+\.[0-9]+", "a full torch version such as 2.11.0")]
+TorchTarget = Annotated[str, form(r"2\.(9|[1-9][0-9])", "a torch release of 2.9 or later, such as 2.10")]
+Size = Annotated[str, form(SIZE_PATTERN, "a size such as '50 MB' or '1.5 GiB'")]
+Variable = Annotated[str, form(r"[A-Za-z_][A-Za-z0-9_]*", "a name of letters, digits and underscores")]
+Image = Annotated[str, form(r"([a-z0-9][\w.:/-]*@)?sha256:[0-9a-f]{64}", "an image pinned by digest, NAME@sha256:...")]
+Text = Annotated[str, form(r"[^\x00]*[^\s\x00][^\x00]*", "some text")]
+Count = Annotated[int, Meta(ge=1, le=4096)]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Project(Struct, frozen=True, kw_only=True):
+    path: Annotated[Text, _doc("The folder with pyproject.toml and CMakeLists.txt, from the recipe's.")] = "."
+    packages: Annotated[
+        tuple[Text, ...],
+        _doc("Python package folders to ship. Default: the project's name, in `.`, `python` or `src`."),
+    ] = ()
+    include: Annotated[tuple[Text, ...], _doc("The files that the build sees, as gitignore patterns.")] = ("*",)
+    exclude: Annotated[tuple[Text, ...], _doc("Files to leave out again.")] = ()
+
+
+class Exclusion(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    sm: Sm | None = None
+    cuda: CudaVersion | None = None
+    torch: TorchVersion | None = None
+    python: PythonVersion | None = None
+    cpu: Cpu | None = None
+
+
+class Matrix(Struct, frozen=True, kw_only=True):
+    sm: Annotated[tuple[Sm, ...], Meta(min_length=1), _doc("SM families.")] = ("80", "90", "100")
+    cuda: Annotated[tuple[CudaVersion, ...], Meta(min_length=1), _doc("CUDA versions.")] = ("13.0",)
+    torch: Annotated[tuple[TorchVersion, ...], Meta(min_length=1), _doc("torch versions.")] = ("2.11.0",)
+    python: Annotated[tuple[PythonVersion, ...], Meta(min_length=1), _doc("Python versions, for the classic ABI.")] = (
+        "3.12",
+    )
+    cpu: Annotated[tuple[Cpu, ...], _doc("CPU architectures. Default: this machine's.")] = ()
+    exclude: Annotated[
+        tuple[Exclusion, ...], _doc("Combinations to leave out: tables of `sm`, `cuda`, `torch`, `python`, `cpu`.")
+    ] = ()
+
+
+class Family(Struct, frozen=True, kw_only=True):
+    archs: Annotated[tuple[Arch, ...], Meta(min_length=1), _doc("Architectures compiled to SASS.")]
+    ptx: Annotated[tuple[Arch, ...], _doc("Architectures kept as PTX, for later GPUs to compile.")] = ()
+
+
+class Build(Struct, frozen=True, kw_only=True):
+    abi: Annotated[
+        Literal["stable", "classic"], _doc("torch's stable ABI, or ATen and pybind11 pinned to one torch.")
+    ] = "stable"
+    torch_target: Annotated[TorchTarget, _doc("The oldest torch that a stable-ABI wheel loads on.")] = "2.10"
+    headers: Annotated[tuple[Text, ...], _doc("Extra conda-forge packages, such as `cutlass=4.3`.")] = ()
+    env: Annotated[dict[Variable, str], _doc("Variables set during the build. `--env` adds to them.")] = {}
+    defines: Annotated[dict[Variable, str], _doc("CMake cache variables.")] = {}
+    image: Annotated[Image | None, _doc("Your own image for podman and Docker, pinned by digest.")] = None
+    runner: Annotated[RunnerName, _doc("Where the compilers run.")] = "auto"
+    jobs: Annotated[Count | None, _doc("Most compilers at once. Default: what cores and memory allow.")] = None
+    nvcc_threads: Annotated[Count | None, _doc("Threads of each nvcc. Default: the spare cores.")] = None
+
+
+class Wheel(Struct, frozen=True, kw_only=True):
+    required_files: Annotated[tuple[Text, ...], _doc("Globs that must each match a file in the wheel.")] = ()
+    max_size: Annotated[Size | None, _doc("The largest wheel allowed, such as `50 MB`.")] = None
+    guard: Annotated[bool, _doc("Check torch and the GPUs when the package is imported.")] = True
+
+
+class Suite(Struct, frozen=True, kw_only=True):
+    args: Annotated[tuple[str, ...] | None, _doc("pytest arguments. Default: the suite's markers.")] = None
+    timeout: Annotated[
+        Annotated[int, Meta(ge=1, le=1_000_000)] | None, _doc("Seconds after which the run counts as hung.")
+    ] = None
+
+
+class Tests(Struct, frozen=True, kw_only=True):
+    path: Annotated[Text, _doc("The folder of pytest files, from the project's.")] = "tests"
+    requires: Annotated[tuple[Text, ...], _doc("Packages that the tests need besides the wheel's own.")] = ()
+    suites: dict[SuiteName, Suite] = {}
+
+
+class Waiver(Struct, frozen=True, kw_only=True):
+    code: Annotated[WarningCode, _doc("The warning to accept.")]
+    member: Annotated[Text, _doc("A glob of the wheel's files that it applies to.")] = "*"
+    reason: Annotated[Text, _doc("Why. Every report shows it.")]
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1), _doc("The version of this format.")] = RECIPE_VERSION
+    project: Project = field(default_factory=Project)
+    matrix: Matrix = field(default_factory=Matrix)
+    families: dict[FamilyName, Family] = {}
+    build: Build = field(default_factory=Build)
+    wheel: Wheel = field(default_factory=Wheel)
+    tests: Tests = field(default_factory=Tests)
+    waivers: tuple[Waiver, ...] = ()
+
+
+DEFAULT_SUITES: dict[SuiteName, tuple[tuple[str, ...], int]] = {
+    "cpu": (("-m", "cpu"), 600),
+    "smoke": (("-m", "smoke"), 600),
+    "bounded": (("-m", "smoke or bounded"), 1800),
+    "full": ((), 7200),
+}

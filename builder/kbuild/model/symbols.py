@@ -1,0 +1,49 @@
+"""Whose symbol or library is this? Rules by name."""
+
+import re
+
+# A name whose outermost scope is one of torch's namespaces, or one of its C functions.
+_TORCH = (
+    r"_Z(?:T[VISTHW]|GV|Thn?[0-9]+_)?Z?N[KVRO]*(?:2at|3c10|4c10d|5torch|6caffe2)"
+    r"|_ZN8pybind116detail11type_casterIN(?:2at|3c10)|_Z[0-9]+THP|THP[A-Z]|aoti_torch_|torch_"
+)
+_DRIVER = r"cu(?!File)[A-Z]"
+_PYTHON = r"_?Py[A-Z_]"
+
+TORCH_SYMBOL = re.compile(_TORCH)
+DRIVER_SYMBOL = re.compile(_DRIVER)
+PYTHON_SYMBOL = re.compile(_PYTHON)
+# The only exports that any check looks for. Keeping all of a large library's would take too much memory.
+NOTABLE_EXPORT = re.compile(f"{_TORCH}|{_DRIVER}|{_PYTHON}".encode())
+
+_HASH_AND_SUFFIX = r"(-[0-9a-f]{6,})?[.\d]*\.so(\.|$)"
+_TORCH_LIBRARY = r"torch(_(cpu|cuda|cuda_linalg|hip|xpu|python|global_deps|nvshmem))?|c10(_(cuda|hip|xpu))?"
+TORCH_LIBRARY = re.compile(rf"lib({_TORCH_LIBRARY})\.so$")
+NEVER_BUNDLED = re.compile(rf"lib(cuda|{_TORCH_LIBRARY}){_HASH_AND_SUFFIX}")
+# Supplied by the driver, by the GPU vendor's runtime packages, or by torch.
+PROVIDED_AT_RUN_TIME = re.compile(
+    rf"lib({_TORCH_LIBRARY}|shm|caffe2_nvrtc|gomp"
+    r"|cuda|nvidia-[\w-]+|nvcuvid|cudart|cublas(Lt)?|cudnn\w*|cufftw?|cufile\w*|cupti|curand|cusolver(Mg)?"
+    r"|cusparse(Lt)?|cudss|cutensor\w*|nccl|npp\w+|nvJitLink|nvToolsExt|nvblas|nvfatbin|nvjpeg|nvrtc[\w-]*"
+    r"|nvshmem\w*|nvtx3interop|nvvm"
+    r"|amdhip64|amd_comgr|hsa-runtime64|hip(blas|blaslt|fft|rand|rtc|solver|sparse|sparselt)|MIOpen|rccl"
+    r"|roc(blas|fft|rand|solver|sparse|tx64))\.so(\.|$)"
+)
+CUDA_RUNTIME = re.compile(r"lib(?:cudart|cublas|cublasLt|nvrtc|nvJitLink)(?:-[0-9a-f]+)?\.so\.(1[0-9])")
+LOADER = re.compile(r"ld-linux[\w-]*\.so|ld64\.so|ld-musl")
+
+
+def uses_cxx11_abi(mangled: str) -> bool | None:
+    """Which std::string a C++ symbol names: the C++11 one, the old one, or None for neither."""
+    if "St7__cxx11" in mangled or "B5cxx11" in mangled:
+        return True
+    # 'Ss' abbreviates the old string, but only outside the identifiers, which are prefixed by their length.
+    position = 0
+    while match := _OLD_STRING_OR_SKIP.search(mangled, position):
+        if match[0] == "Ss":
+            return False
+        position = match.end() + int(match[1] or 0)
+    return None
+
+
+_OLD_STRING_OR_SKIP = re.compile(r"Ss|[ST][0-9A-Z]*_|L[a-z]n?[0-9]+E|[CD][0-3](?=[EI])|([0-9]{1,6})")

@@ -1,0 +1,23 @@
+"""Dotted numbers: versions of glibc, drivers, CUDA, Python and torch."""
+
+import re
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """The leading numbers, for comparing: '2.11.0+cu130' is (2, 11, 0)."""
+    match = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def major(version: str) -> int:
+    return numbers(version)[0]
+
+
+def cuda_label(cuda: str) -> str:
+    return "cu" + cuda.replace(".", "")
+
+
+def labelled_cuda(version: str) -> str | None:
+    """The CUDA version in a local label: '13.0' for '2.11.0+cu130', '12' for '1.0+cu12torch2.8'."""
+    match = re.search(r"(?<![a-z])cu(?:da)?(1[0-9])\.?([0-9](?![0-9]))?", version.partition("+")[2].lower())
+    return ".".join(filter(None, match.groups())) if match else None

@@ -1,0 +1,1 @@
+"""A project on disk: its recipe, metadata, sources, lock file and git state."""

@@ -1,0 +1,183 @@
+"""Finding a recipe, and resolving it: after this every default is filled in and every name is checked."""
+
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct, structs
+from packaging.requirements import InvalidRequirement, Requirement
+from pyproject_metadata import StandardMetadata
+
+from kbuild.errors import UsageError, suggestion
+from kbuild.formats.toml import Key, TomlFile
+from kbuild.model import gpus
+from kbuild.model.cells import family_for, import_name, known_families
+from kbuild.model.recipe import DEFAULT_SUITES, RECIPE_VERSION, Matrix, Recipe, Suite, Text
+from kbuild.model.versions import numbers
+from kbuild.recipe.metadata import read_metadata
+
+RECIPE_FILE = "kbuild.toml"
+
+
+@dataclass(frozen=True)
+class Project:
+    recipe: Recipe
+    recipe_path: Path
+    lock_path: Path
+    folder: Path
+    metadata: StandardMetadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def version(self) -> str:
+        return str(self.metadata.version)
+
+
+class NoRecipeError(UsageError):
+    pass
+
+
+class _Pointer(Struct):
+    recipe: Text
+
+
+def load_project(given: str | os.PathLike[str] | None = None, env: Mapping[str, str] | None = None) -> Project:
+    """`given` is a recipe, a pyproject.toml or a folder with either. `env` adds to the recipe's."""
+    file, table = _find(Path(given or "."))
+    recipe = file.decode(Recipe, RECIPE_VERSION, table)
+    folder = (file.path.parent / recipe.project.path).resolve()
+    if not (folder / "pyproject.toml").is_file():
+        raise file.error(
+            (*table, "project", "path"),
+            f"{folder} has no pyproject.toml",
+            "point project.path at the project's folder, which needs a [project] table with a name and version",
+        )
+    metadata = read_metadata(folder)
+    recipe = _Resolver(file, table, recipe).resolve(folder, metadata.name, env or {})
+    lock = file.path.with_name("kbuild.lock") if table else file.path.with_suffix(".lock")
+    return Project(recipe, file.path.absolute(), lock.absolute(), folder, metadata)
+
+
+def _find(path: Path) -> tuple[TomlFile, Key]:
+    if path.is_dir():
+        found = next((path / name for name in (RECIPE_FILE, "pyproject.toml") if (path / name).exists()), None)
+        if found is None:
+            raise _no_recipe(path)
+        path = found
+    file = TomlFile(path, "recipe")
+    if path.name != "pyproject.toml":
+        return file, ()
+    tools = file.data.get("tool")
+    table = tools.get("kbuild") if isinstance(tools, dict) else None
+    if table is None:
+        raise _no_recipe(path.parent)
+    if isinstance(table, dict) and "recipe" in table:
+        pointer = file.decode(_Pointer, RECIPE_VERSION, ("tool", "kbuild"))
+        return TomlFile(path.parent / pointer.recipe, "recipe"), ()
+    return file, ("tool", "kbuild")
+
+
+def _no_recipe(folder: Path) -> NoRecipeError:
+    return NoRecipeError(
+        f"no recipe: neither {RECIPE_FILE} nor [tool.kbuild] in pyproject.toml",
+        where=folder.absolute(),
+        fix="pass --recipe FILE, or start a project with `kbuild init DIR`",
+    )
+
+
+class _Resolver:
+    def __init__(self, file: TomlFile, table: Key, recipe: Recipe) -> None:
+        self._file, self._table, self._recipe = file, table, recipe
+
+    def resolve(self, folder: Path, name: str, env: Mapping[str, str]) -> Recipe:
+        recipe = self._recipe
+        self._check()
+        suites = {}
+        for suite, (args, timeout) in DEFAULT_SUITES.items():
+            given = recipe.tests.suites.get(suite, Suite())
+            suites[suite] = Suite(args=args if given.args is None else given.args, timeout=given.timeout or timeout)
+        return structs.replace(
+            recipe,
+            # A manifest must not hold this machine's paths.
+            project=structs.replace(recipe.project, path=".", packages=self._packages(folder, name)),
+            matrix=self._matrix(),
+            build=structs.replace(recipe.build, env=dict(sorted({**recipe.build.env, **env}.items()))),
+            tests=structs.replace(recipe.tests, path=self._inside(recipe.tests.path, "tests", "path"), suites=suites),
+        )
+
+    def _error(self, key: Key, message: str, fix: str) -> UsageError:
+        return self._file.error((*self._table, *key), message, fix)
+
+    def _check(self) -> None:
+        recipe = self._recipe
+        for name in {"all", "auto"} & recipe.families.keys():
+            raise self._error(("families", name), f"'{name}' has a meaning of its own in --sm", "rename the family")
+        for torch in recipe.matrix.torch:
+            if recipe.build.abi == "stable" and numbers(torch) < numbers(recipe.build.torch_target):
+                raise self._error(
+                    ("matrix", "torch"),
+                    f"torch {torch} is older than the stable ABI's target, {recipe.build.torch_target}",
+                    'use a later torch, lower build.torch_target, or set build.abi = "classic"',
+                )
+        for index, line in enumerate(recipe.tests.requires):
+            try:
+                Requirement(line)
+            except InvalidRequirement:
+                key = ("tests", "requires", index)
+                raise self._error(key, f"'{line}' is not a requirement", "write it as for pip: numpy>=2") from None
+
+    def _family(self, text: str, *key: str | int) -> str:
+        known = known_families(self._recipe)
+        if (name := family_for(text, known)) is None:
+            fix = suggestion(text, [*known, *gpus.NVIDIA_NAMES])
+            if not fix.endswith("?") or text[0].isdigit():
+                fix = f"use one of {', '.join(known)}, or define it under [families]"
+            raise self._error(("matrix", *key), f"no SM family fits '{text}'", fix)
+        return name
+
+    def _matrix(self) -> Matrix:
+        matrix = self._recipe.matrix
+        families = {self._family(text, "sm", index) for index, text in enumerate(matrix.sm)}
+        matrix = structs.replace(
+            matrix,
+            sm=tuple(sorted(families, key=lambda name: (numbers(name), name))),
+            cpu=matrix.cpu or (platform.machine(),),
+            exclude=tuple(
+                structs.replace(rule, sm=rule.sm and self._family(rule.sm, "exclude", index, "sm"))
+                for index, rule in enumerate(matrix.exclude)
+            ),
+        )
+        for index, rule in enumerate(matrix.exclude):
+            for axis, value in structs.asdict(rule).items():
+                # Which CPUs a recipe lists may depend on the machine.
+                if value is not None and axis != "cpu" and value not in getattr(matrix, axis):
+                    message = f"the exclusion names {axis} {value}, which is not in the matrix"
+                    raise self._error(
+                        ("matrix", "exclude", index, axis), message, suggestion(value, getattr(matrix, axis))
+                    )
+        return matrix
+
+    def _inside(self, path: str, *key: str | int) -> str:
+        plain = os.path.normpath(path)
+        if plain == "." or Path(plain).is_absolute() or ".." in Path(plain).parts:
+            raise self._error(key, f"'{path}' is not a folder within the project", "give a path from project.path")
+        return plain
+
+    def _packages(self, folder: Path, name: str) -> tuple[str, ...]:
+        given = self._recipe.project.packages
+        packages = tuple(self._inside(path, "project", "packages", index) for index, path in enumerate(given))
+        candidates = [parent + import_name(name) for parent in ("", "python/", "src/")]
+        found = packages or [path for path in candidates if (folder / path / "__init__.py").is_file()][:1]
+        for path in found or candidates[:1]:
+            if not (folder / path / "__init__.py").is_file() or not Path(path).name.isidentifier():
+                raise self._error(
+                    ("project", "packages"),
+                    f"there is no Python package at {folder / path}",
+                    "list the folders that hold an __init__.py in project.packages",
+                )
+        return tuple(found)

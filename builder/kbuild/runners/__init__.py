@@ -1,0 +1,1 @@
+"""Runners turn the description of a sandbox into an argument list."""

@@ -1,0 +1,94 @@
+"""Runs a suite inside the throwaway environment, and shows that the wheel's code is what ran.
+
+Usage: python -I run_suite.py REQUEST.json. Events are appended to a file as they happen, so that a crash
+or a hang leaves the name of the test behind.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+class Recorder:
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+
+    def write(self, event: str, text: str = "") -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps([event, text]) + "\n")
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        for suite in ("cpu", "smoke", "bounded", "full"):
+            config.addinivalue_line("markers", f"{suite}: part of kbuild's {suite} suite")
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.write("started", nodeid)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.write("errors" if report.failed else "skipped", report.nodeid)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self.write("errors" if report.failed and report.when != "call" else report.outcome, report.nodeid)
+
+
+def foreign_modules(request: dict[str, Any]) -> list[str]:
+    """Loaded modules and libraries that bear the wheel's names, and are not the wheel's files."""
+    site, hashes = Path(request["site"]).resolve(), request["hashes"]
+    files = {
+        name: Path(file)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in request["imports"] and (file := vars(module).get("__file__"))
+    }
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        mapped = line[line.find("/") :]
+        files.update({name: Path(mapped) for name in request["libraries"] if mapped.endswith(f"/{name}")})
+    problems = []
+    for name, file in sorted(files.items()):
+        file = file.resolve()
+        member = file.relative_to(site).as_posix() if file.is_relative_to(site) else None
+        if member not in hashes:
+            problems.append(f"{name} was loaded from {file}, not from the wheel")
+        elif _sha256(file) != hashes[member]:
+            problems.append(f"{member} is no longer the wheel's file")
+    return problems
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def main() -> int:
+    request = json.loads(Path(sys.argv[1]).read_text())
+    recorder = Recorder(request["events"])
+    for name in request["imports"]:
+        recorder.write("started", f"import {name}")
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            traceback.print_exc()
+            recorder.write("problem", f"import {name} failed: {error}")
+            recorder.write("finished")
+            return 1
+    code = int(pytest.main(request["args"], plugins=[recorder]))
+    for problem in foreign_modules(request):
+        recorder.write("problem", problem)
+    recorder.write("finished")
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,126 @@
+"""Running Ninja within the budget, and again with fewer jobs when a compiler is killed for memory."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import msgspec
+
+from kbuild.errors import FailedError
+from kbuild.model import sandbox as paths
+from kbuild.model.events import Listener, Notice, Progress
+from kbuild.model.forms import format_size
+from kbuild.stages.build.budget import Budget
+from kbuild.stages.build.configure import fix_for
+from kbuild.stages.build.launches import Launches, Peaks
+from kbuild.stages.build.report import CompiledFile
+from kbuild.stages.build.workspace import Workspace
+from kbuild.system.files import remove_tree
+from kbuild.system.process import Finished
+
+_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
+_OUT_OF_MEMORY = re.compile(
+    r"died due to signal 9\b|Killed signal terminated program|terminated with signal 9\b|^Killed$"
+    r"|^\S*sh: .*\bKilled\b|virtual memory exhausted|^\S+: out of memory allocating"
+    r"|[Cc]atastrophic error: out of memory|^LLVM ERROR: out of memory|^ptxas fatal *: Memory allocation failure",
+    re.M,
+)
+_MOST_ERROR_LINES = 60
+
+
+def compile_cell(workspace: Workspace, budget: Budget, notify: Listener) -> list[CompiledFile]:
+    """Compile, link and install into build/stage."""
+    cell = workspace.job.cell
+    peaks = Peaks(workspace.objects / f"peaks-{cell.id}.json")
+    files: list[CompiledFile] = []
+    while True:
+        limits = budget.limits
+        remove_tree(workspace.folder / "build" / "stage")
+        result, attempt = _ninja(workspace, budget, peaks, notify)
+        files += attempt
+        if result.ok:
+            peaks.learn(files)
+            return _for_report(workspace, files)
+        source, output = _first_failure(result)
+        # A compiler that failed stopped short of its peak.
+        peaks.learn([file for file in attempt if file.source != source or _OUT_OF_MEMORY.search(output)])
+        name = source.removeprefix(f"{workspace.inside[paths.SOURCES]}/") or "a build step"
+        if not _OUT_OF_MEMORY.search(output) and result.code not in (-9, 137):
+            raise FailedError(
+                f"{name} did not compile" if source else "the build failed",
+                fix=fix_for(output, "mend the first error above"),
+                output=workspace.as_users_paths(output),
+            )
+        if not budget.shrink(limits, threaded=any(file.threads > 1 for file in attempt)):
+            raise FailedError(
+                f"the compiler of {name} was killed for lack of memory, even with one job and one thread",
+                fix=f"give the build more than {format_size(budget.memory)}, or split that file's instantiations",
+                output=workspace.as_users_paths(output),
+            )
+        files = [file for file in files if file.source != source]
+        text = f"the compiler of {name} was killed for lack of memory: trying again with --jobs {budget.jobs}"
+        notify(Notice(f"{cell.id}: {text}", warning=True))
+
+
+def _ninja(workspace: Workspace, budget: Budget, peaks: Peaks, notify: Listener) -> tuple[Finished, list[CompiledFile]]:
+    done, total = 0, None
+
+    def show() -> None:
+        names = ", ".join(source.rpartition("/")[2] for source in launches.running[:3])
+        notify(Progress(workspace.job.cell.id, f"compiling {names}" if names else "building", done, total))
+
+    def on_line(line: str) -> None:
+        nonlocal done, total
+        if match := _STATUS.match(line):
+            done, total = int(match[1]), int(match[2])
+            show()
+
+    launches = Launches(budget, peaks, workspace.tools.id, show)
+    statistics = workspace.folder / "build" / "ccache.log"
+    statistics.unlink(missing_ok=True)
+    with launches.serving(workspace.folder / "tools") as admitted:
+        jobs = budget.jobs if admitted else max(1, min(budget.jobs, budget.memory // peaks.expected("")))
+        result = workspace.run(
+            [workspace.tools.runner.tool("ninja"), "-C", "cmake", "-v", f"-j{jobs}", "install"], on_line
+        )
+    hits = _cache_hits(statistics)
+    return result, [msgspec.structs.replace(file, cached=file.source in hits) for file in launches.finished]
+
+
+def _cache_hits(log: Path) -> set[str]:
+    """ccache logs `# SOURCE` and then one counter a line."""
+    text = log.read_text(errors="replace") if log.is_file() else ""
+    return {entry.partition("\n")[0] for entry in re.split(r"^# ", text, flags=re.M) if "_cache_hit\n" in entry}
+
+
+def _first_failure(result: Finished) -> tuple[str, str]:
+    """The source and the compiler's own words. Ninja prints FAILED, the command, and then its output."""
+    match = re.search(r"^FAILED: .*\n(.*)\n((?:(?!\[\d+/\d+\] |ninja: ).*\n)*)", result.stdout, re.M)
+    if match is None:
+        return "", result.tail()
+    source = re.search(r' -c (?:"([^"]+)"|(\S+))', match[1])
+    lines = match[2].strip().splitlines()
+    # Warnings may come before the error, and template backtraces after it.
+    first = next((at for at, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
+    start = max(0, first - 5) if len(lines) > _MOST_ERROR_LINES else 0
+    return (source[1] or source[2]) if source else "", "\n".join(lines[start : start + _MOST_ERROR_LINES])
+
+
+class _Entry(msgspec.Struct):
+    directory: str
+    file: str
+    output: str
+
+
+def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:
+    build, sizes = workspace.folder / "build", {}
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        for entry in msgspec.json.decode((build / "cmake/compile_commands.json").read_bytes(), type=list[_Entry]):
+            output = build / Path(entry.directory, entry.output).relative_to(workspace.inside[paths.BUILD])
+            sizes[entry.file] = output.stat().st_size if output.exists() else 0
+    own = f"{workspace.inside[paths.SOURCES]}/"
+    return [
+        msgspec.structs.replace(file, source=file.source.removeprefix(own), object_size=sizes.get(file.source, 0))
+        for file in sorted(files, key=lambda file: -file.seconds)
+        if not file.source.startswith(workspace.inside[paths.TORCH])  # The stubs are kbuild's own business.
+    ]

@@ -1,0 +1,64 @@
+"""Putting a finished cell into the output folder, whole or not at all."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from kbuild.errors import FailedError
+from kbuild.formats import documents
+from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Manifest
+from kbuild.system.files import CHUNK, PendingFile, locked
+
+SUMS = "SHA256SUMS"
+
+
+def deliver(out: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
+    """Everything is written and synced before anything is replaced, and the wheel gets its name last."""
+    wheel = manifest.wheel.file
+    text = documents.encode(manifest)
+    artifacts = [each for each in (manifest.symbols, manifest.tests, manifest.wheel) if each]
+    with contextlib.ExitStack() as stack:
+        pending = [stack.enter_context(PendingFile(out / (wheel + MANIFEST_SUFFIX)))]
+        pending[0].file.write(text)
+        for artifact in artifacts:
+            pending.append(stack.enter_context(PendingFile(out / artifact.file)))
+            if _copy(files[artifact.file], pending[-1]) != artifact.sha256:
+                raise FailedError(f"{artifact.file} changed after it was hashed", fix="build again")
+        stack.enter_context(locked(out))
+        hashes = {each.file: each.sha256 for each in artifacts}
+        hashes[wheel + MANIFEST_SUFFIX] = hashlib.sha256(text).hexdigest()
+        ours = [wheel + suffix for suffix in ("", MANIFEST_SUFFIX, TESTS_SUFFIX, SYMBOLS_SUFFIX)]
+        others = _listed(out, ours)
+        without, complete = (stack.enter_context(PendingFile(out / SUMS)) for _ in range(2))
+        without.file.write(_sums(others))
+        complete.file.write(_sums(others | hashes))
+        for each in (*pending, without, complete):
+            each.sync()
+        # At every step between, SHA256SUMS is true and no wheel lies beside another build's manifest.
+        if (out / SUMS).exists():
+            without.commit()
+        for name in ours:
+            (out / name).unlink(missing_ok=True)
+        for each in (*pending, complete):
+            each.commit()
+
+
+def _copy(source: Path, target: PendingFile) -> str:
+    digest = hashlib.sha256()
+    with source.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+            target.file.write(chunk)
+    return digest.hexdigest()
+
+
+def _listed(out: Path, ours: list[str]) -> dict[str, str]:
+    """Other cells' lines are kept, not hashed again: that would bless a file that was changed since."""
+    lines = (out / SUMS).read_text(errors="replace").splitlines() if (out / SUMS).exists() else []
+    present = {path.name for path in out.iterdir()}.difference(ours)
+    return {line[66:]: line[:64] for line in lines if line[66:] in present}
+
+
+def _sums(hashes: dict[str, str]) -> bytes:
+    return "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes)).encode()

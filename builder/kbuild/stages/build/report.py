@@ -1,0 +1,62 @@
+"""What a build tells its caller."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kbuild.errors import FailedError, KbuildError
+from kbuild.model.findings import Finding
+
+
+class GateError(FailedError):
+    def __init__(self, message: str, findings: tuple[Finding, ...]) -> None:
+        super().__init__(message)
+        self.findings = findings
+
+
+class CompiledFile(Struct, frozen=True, kw_only=True):
+    source: str
+    seconds: float
+    peak_memory: int  # Of its largest process, so for each nvcc thread.
+    threads: int
+    object_size: int = 0
+    cached: bool = False
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    kind: str  # "failed", "usage" or "cannot-check"
+    message: str
+    where: str
+    fix: str
+    output: str
+
+    @staticmethod
+    def of(error: KbuildError) -> "Failure":
+        return Failure(kind=error.kind, message=error.message, where=error.where, fix=error.fix, output=error.output)
+
+
+class CellResult(Struct, frozen=True, kw_only=True):
+    id: str
+    sm: str
+    status: Literal["built", "cached", "failed"]
+    seconds: float = 0.0
+    wheel: str | None = None  # The file's name.
+    path: str | None = None
+    manifest: str | None = None
+    sha256: str | None = None
+    size: int | None = None
+    runner: str | None = None
+    log: str | None = None
+    files: tuple[CompiledFile, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    error: Failure | None = None
+
+
+class BuildReport(Struct, frozen=True, kw_only=True):
+    schema_version: int = 1
+    cells: tuple[CellResult, ...]
+    installed: str | None = None  # The interpreter that --install put the wheel into.
+
+    @property
+    def ok(self) -> bool:
+        return all(cell.status != "failed" for cell in self.cells)

@@ -1,0 +1,130 @@
+"""A cell's own folder, and the sandbox around it."""
+
+import contextlib
+import os
+import shlex
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import TextIO
+
+from kbuild import shipped
+from kbuild.model import sandbox as paths
+from kbuild.model.cells import import_name
+from kbuild.model.events import Listener, Notice
+from kbuild.model.sandbox import Mount, Sandbox
+from kbuild.recipe.sources import mirror
+from kbuild.stages.build.job import Job, digest_of
+from kbuild.stages.build.tools import Tools
+from kbuild.system import cache
+from kbuild.system.files import locked, remove_tree
+from kbuild.system.process import Finished, run
+from kbuild.wheel.writer import EPOCH
+
+STATE = ".kbuild"
+
+
+class Workspace:
+    """`folder` holds src, tools, build and tmp, which are mounted, and what only kbuild touches."""
+
+    def __init__(
+        self, job: Job, tools: Tools, folder: Path, objects: Path, log: TextIO, cancel: threading.Event, fresh: bool
+    ) -> None:
+        self.job, self.tools, self.folder, self.objects, self.cancel = job, tools, folder, objects, cancel
+        self.log = log
+        mounts = (
+            Mount(folder / "src", paths.SOURCES),
+            Mount(folder / "tools", paths.TOOLS),
+            Mount(tools.torch.folder, paths.TORCH),
+            Mount(folder / "build", paths.BUILD, writable=True),
+            Mount(folder / "tmp", paths.TEMP, writable=True),
+            Mount(objects / "ccache", paths.OBJECTS, writable=True),
+        )
+        # Each folder as the compilers see it.
+        self.inside = {mount.guest: tools.runner.path(mount) for mount in mounts}
+        self.sandbox = Sandbox(mounts=mounts, env=self._env(fresh), cwd=self.inside[paths.BUILD])
+
+    @property
+    def sandboxed(self) -> bool:
+        return self.job.lock is not None
+
+    def run(self, argv: Sequence[str], on_line: Callable[[str], None] = lambda _: None) -> Finished:
+        def logged(line: str) -> None:
+            self.log.write(line + "\n")
+            on_line(line)
+
+        self.log.write(f"$ {shlex.join(argv)}\n")
+        return run(self.tools.runner.command(self.sandbox, argv), on_line=logged, cancel=self.cancel)
+
+    def as_users_paths(self, text: str) -> str:
+        """So that an editor can open the file that a message names."""
+        return text.replace(f"{self.inside[paths.SOURCES]}/", f"{self.job.project.folder}/")
+
+    def _env(self, fresh: bool) -> dict[str, str]:
+        own = self.job.recipe.build.env
+        if not self.sandboxed:
+            return {"SOURCE_DATE_EPOCH": str(EPOCH), **own, "NINJA_STATUS": "[%f/%t] "}
+        # ccache knows the headers that a file used, but not that a new one of the same name would now win.
+        names = Counter(PurePosixPath(name).name for name in self.job.sources.files if not name.endswith(".py"))
+        namesakes = [name for name in self.job.sources.files if names[PurePosixPath(name).name] > 1]
+        return {
+            "HOME": paths.TEMP,
+            "LC_ALL": "C",
+            "TZ": "UTC",
+            "SOURCE_DATE_EPOCH": str(EPOCH),
+            "CMAKE_PREFIX_PATH": paths.PREFIX,
+            **own,
+            "NINJA_STATUS": "[%f/%t] ",
+            "CCACHE_DIR": paths.OBJECTS,
+            "CCACHE_TEMPDIR": paths.TEMP,
+            "CCACHE_STATSLOG": f"{paths.BUILD}/ccache.log",
+            "CCACHE_COMPILERCHECK": f"string:{digest_of(self.tools.id, own, namesakes)}",
+            # By the compiler's list of headers, never by preprocessing, which sees one __CUDA_ARCH__ only.
+            "CCACHE_DEPEND": "1",
+            "CCACHE_NOINODECACHE": "1",  # It goes by file times.
+            "CCACHE_IGNOREOPTIONS": "--threads=*",
+            "CCACHE_MAXSIZE": "20G",
+            **({"CCACHE_RECACHE": "1"} if fresh else {}),
+        }
+
+
+def home_of(job: Job) -> Path:
+    """The cell's folder in the project, or in the cache for a project that is read-only."""
+    state = job.project.folder / STATE
+    if not os.access(state if state.exists() else job.project.folder, os.W_OK):
+        state = cache.entry_path("projects", digest_of(str(job.project.folder))[:24])
+    state.mkdir(parents=True, exist_ok=True)
+    if not (state / ".gitignore").exists():
+        (state / ".gitignore").write_text("*\n")
+    return state / (job.cell.id if job.lock else f"{job.cell.id}-host")
+
+
+@contextlib.contextmanager
+def open_workspace(
+    job: Job, tools: Tools, notify: Listener, cancel: threading.Event, *, fresh: bool = False, log: str = "build.log"
+) -> Iterator[Workspace]:
+    """Lock the cell's folder, and bring its copy of the sources up to date."""
+    home = home_of(job)
+    folder = tools.runner.workspace(home)
+    home.mkdir(exist_ok=True)
+    waiting = Notice(f"waiting for another build that is using {folder}")
+    with (
+        cache.using("projects", home.parent.name),
+        locked(folder / "lock", on_wait=lambda: notify(waiting), cancel=cancel),
+        cache.using("objects", import_name(job.project.name)) as objects,
+        (home / log).open("w", buffering=1, errors="replace") as log_file,
+    ):
+        workspace = Workspace(job, tools, folder, objects, log_file, cancel, fresh)
+        for name in ("tmp", "out"):
+            remove_tree(folder / name)
+        for path in (objects / "ccache", *(folder / name for name in ("tools", "build", "tmp", "out"))):
+            path.mkdir(parents=True, exist_ok=True)
+        mirror(job.sources, folder / "src")
+        for name in ("Kbuild.cmake", "KbuildProject.cmake", "launch.c", "strip.sh"):
+            text, copy = (shipped.FOLDER / name).read_bytes(), folder / "tools" / name
+            if not copy.exists() or copy.read_bytes() != text:  # A new time would make CMake run again.
+                copy.unlink(missing_ok=True)
+                copy.write_bytes(text)
+        tools.runner.provide(workspace.sandbox)
+        yield workspace

@@ -1,0 +1,65 @@
+"""Init: a small project that builds as it is."""
+
+import keyword
+import os
+import re
+import sys
+from pathlib import Path
+
+from msgspec import Struct
+
+from kbuild.errors import UsageError, suggestion
+from kbuild.system.files import write_atomic
+
+TEMPLATES = Path(__file__).parents[1] / "templates"
+DEFAULT_LOCK = TEMPLATES / "cuda" / "kbuild.lock"
+# A package of one of these names would hide what it needs, or clash with torch's own operators.
+_TAKEN = {"torch", "aten", "prim", "prims", "c10", "kbuild", "pytest", "tests", "numpy", "triton", "cuda", "nvidia"}
+
+
+class InitReport(Struct, frozen=True, kw_only=True):
+    schema_version: int = 1
+    folder: str
+    name: str
+    package: str
+    files: tuple[str, ...]
+
+
+def init(folder: str | os.PathLike[str] = ".", *, template: str = "cuda", name: str | None = None) -> InitReport:
+    """The project is named after the folder unless `name` is given. No file is ever overwritten."""
+    target = Path(folder).resolve()
+    known = sorted(path.name for path in TEMPLATES.iterdir() if (path / "kbuild.toml").exists())
+    if template not in known:
+        raise UsageError(f"there is no template '{template}'", fix=suggestion(template, known))
+    if target.exists() and not target.is_dir():
+        raise UsageError(f"{folder} is a file", fix="name a new or empty folder")
+    package = _package_name(name or target.name, given=name is not None)
+    project = package.replace("_", "-")
+
+    files = {}
+    for path in sorted((TEMPLATES / template).rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            relative = path.relative_to(TEMPLATES / template).as_posix().removesuffix(".in")
+            relative = relative.replace("python/package/", f"python/{package}/").replace("gitignore", ".gitignore")
+            files[relative] = path.read_text().replace("@PACKAGE@", package).replace("@NAME@", project)
+    if (target / ".gitignore").exists():
+        del files[".gitignore"]
+    if present := [each for each in (*files, "setup.py") if os.path.lexists(target / each)]:
+        raise UsageError(f"{target} already has {present[0]}", fix="name a new or empty folder. Nothing was written")
+    for relative, text in files.items():
+        write_atomic(target / relative, text.encode())
+    return InitReport(folder=str(target), name=project, package=package, files=tuple(files))
+
+
+def _package_name(text: str, *, given: bool) -> str:
+    package = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    usable = (
+        package[:1].isalpha() and not keyword.iskeyword(package) and package not in {*_TAKEN, *sys.stdlib_module_names}
+    )
+    if given and not (usable and re.fullmatch(r"[\w.-]+", text, re.ASCII)):
+        raise UsageError(
+            f"'{text}' cannot name a Python package",
+            where="--name",
+            fix="start with a letter, go on with letters, digits and hyphens, and avoid other packages' names",
+        )
+    return package if usable else f"kernels_{package}".strip("_") if package else "my_kernels"

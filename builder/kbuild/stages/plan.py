@@ -1,0 +1,93 @@
+"""Plan: the cells of a recipe. Nothing is downloaded."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from kbuild.errors import CannotCheckError, UsageError
+from kbuild.host.gpus import capability_text, host_gpus
+from kbuild.model.arch import plain_spelling
+from kbuild.model.cells import Selection, plan_cells
+from kbuild.recipe.load import load_project
+
+Words = str | int | Sequence[str | int]
+PathLike = str | os.PathLike[str]
+
+
+class PlannedCell(Struct, frozen=True, kw_only=True):
+    id: str
+    sm: str
+    wheel: str
+    archs: tuple[str, ...]
+    cuda: str
+    torch: str
+    python: str | None
+    cpu: str
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    schema_version: int = 1
+    cells: tuple[PlannedCell, ...]
+
+
+def plan(
+    recipe: PathLike | None = None,
+    *,
+    sm: Words = (),
+    cuda: Words = (),
+    torch: Words = (),
+    python_version: Words = (),
+    cpu: Words = (),
+    cell: Words = (),
+) -> Plan:
+    """List the selected cells. An axis that is not given stands for all of it."""
+    project = load_project(recipe)
+    cells = plan_cells(project.recipe, select(sm, cuda, torch, python_version, cpu, cell))
+    manylinux = project.recipe.build.runner != "host"
+    return Plan(
+        cells=tuple(
+            PlannedCell(
+                id=each.id,
+                sm=each.sm,
+                wheel=each.wheel_name(project.name, project.version, manylinux=manylinux),
+                archs=each.archs,
+                cuda=each.cuda,
+                torch=each.torch,
+                python=each.python,
+                cpu=each.cpu,
+            )
+            for each in cells
+        )
+    )
+
+
+def select(
+    sm: Words = (), cuda: Words = (), torch: Words = (), python: Words = (), cpu: Words = (), ids: Words = ()
+) -> Selection:
+    families = [each for word in split(sm) for each in (_local_gpus() if plain_spelling(word) == "auto" else [word])]
+    return Selection(
+        sm=families, cuda=split(cuda), torch=split(torch), python=split(python), cpu=split(cpu), ids=split(ids)
+    )
+
+
+def split(words: Words) -> list[str]:
+    """'80,90' is two."""
+    given = [words] if isinstance(words, str | int) else words
+    return [part.strip() for word in given for part in str(word).replace(";", ",").split(",")]
+
+
+def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (env or {}).items():
+        if not (name.isascii() and name.isidentifier()) or "\0" in value:
+            raise UsageError(f"'{name}' is not a variable's name", where="--env", fix="write --env NAME=VALUE")
+        if any("\ud800" <= character <= "\udfff" for character in value):
+            raise UsageError(f"the value of {name} is not UTF-8", where="--env", fix="give it as UTF-8")
+    return dict(env or {})
+
+
+def _local_gpus() -> list[str]:
+    found = sorted({capability_text(gpu) for gpu in host_gpus().visible})
+    if not found:
+        raise CannotCheckError("--sm auto found no GPU on this machine", fix="name the family: --sm 90")
+    return found

@@ -1,0 +1,51 @@
+"""Shell: a cell's own sandbox, by hand."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import structs
+
+from kbuild.model import sandbox as paths
+from kbuild.model.events import Listener, Notice, ignore
+from kbuild.recipe.load import load_project
+from kbuild.stages.build import choose_runner, plan_jobs
+from kbuild.stages.build.tools import Toolshed
+from kbuild.stages.build.workspace import open_workspace
+from kbuild.stages.plan import PathLike, Words, checked_env, select
+from kbuild.system.process import run_attached
+
+
+def shell(
+    command: Sequence[str] = (),
+    recipe: PathLike | None = None,
+    *,
+    sm: Words = (),
+    cuda: Words = (),
+    torch: Words = (),
+    python_version: Words = (),
+    cpu: Words = (),
+    cell: Words = (),
+    runner: str | None = None,
+    python: PathLike | None = None,
+    env: Mapping[str, str] | None = None,
+    notify: Listener = ignore,
+    on_ready: Callable[[], object] = lambda: None,
+) -> int:
+    """Run `command`, or bash, in the sandbox of the first selected cell. Returns its exit code."""
+    project = load_project(recipe, checked_env(env))
+    name, host_python = choose_runner(project, runner, python, given_python=python is not None)
+    selection = select(sm, cuda, torch, python_version, cpu, cell)
+    job = plan_jobs(project, selection, host_python, locked=False, one=None, notify=notify)[0]
+    with Toolshed(name, host_python, notify) as shed:
+        tools = shed.tools_for(job)
+        with open_workspace(job, tools, notify, threading.Event(), log="shell.log") as workspace:
+            # Whatever is done in here must not reach a wheel, so the next build starts from a clean folder.
+            (workspace.folder / "configured").unlink(missing_ok=True)
+            sources, build = workspace.inside[paths.SOURCES], workspace.inside[paths.BUILD]
+            notify(Notice(f"{job.cell.id} under {tools.runner.name}: sources in {sources}, build in {build}"))
+            on_ready()
+            terminal = {"TERM": os.environ.get("TERM", "dumb"), "PS1": r"kbuild \w \$ "}
+            sandbox = structs.replace(workspace.sandbox, env=workspace.sandbox.env | terminal)
+            argv = command or [tools.runner.tool("bash"), "--norc"]
+            return run_attached(tools.runner.command(sandbox, argv, interactive=True))

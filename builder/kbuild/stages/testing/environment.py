@@ -1,0 +1,101 @@
+"""The throwaway environment: the wheel installed, and only what it declares linked in beside it."""
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from kbuild.errors import CannotCheckError, FailedError
+from kbuild.host.packages import Closure, lend, top_level_paths
+from kbuild.host.python import Interpreter
+from kbuild.model.events import Listener, Notice, Progress
+from kbuild.model.lock import LockedTorch
+from kbuild.model.manifest import Manifest
+from kbuild.system import cache
+from kbuild.toolchain.index import INDEX_FIX, uv_offline, uv_online
+
+
+class Environment:
+    def __init__(self, folder: Path, base: Interpreter) -> None:
+        self._base = base
+        self.python = folder / "bin" / "python"
+        made = uv_offline("venv", "--no-project", f"--python={base.executable}", folder)
+        if not made.ok:
+            raise CannotCheckError(
+                f"no environment can be made from {base.executable}",
+                fix="give another with --python",
+                output=made.tail(),
+            )
+        self.site = next(folder.glob("lib/*/site-packages"))
+
+    def install(self, wheel: Path) -> None:
+        result = uv_offline("pip", "install", f"--python={self.python}", "--no-deps", "--no-index", wheel)
+        if not result.ok:
+            raise FailedError(f"{wheel.name} does not install", fix="`kbuild verify` may say why", output=result.tail())
+
+    def provide(self, manifest: Manifest, locked_torch: Path | None, notify: Listener) -> list[str]:
+        """Link in what the wheel and its tests require. Returns the wheel's requirements that are unmet."""
+        name, markers = canonicalize_name(manifest.package.name), self._base.markers
+        # The wheel itself is found first, so an older copy of it is never linked.
+        folders = [str(self.site), *([str(locked_torch)] if locked_torch else self._base.path)]
+
+        def resolve() -> Closure:
+            return Closure(folders, markers).add("kbuild", [name]).add("the tests", manifest.recipe.tests.requires)
+
+        needed = resolve()
+        self._link(needed)
+        if locked_torch and (missing := [each.requirement for each in needed.unmet if each.found is None]):
+            self._download([f"{each.name}{_extras(each.extras)}{each.specifier}" for each in missing], manifest)
+            needed = resolve()
+        pytest = Closure([str(self.site), *sys.path], markers).add("kbuild", ["pytest"])
+        if absent := [str(each) for each in (*pytest.unmet, *needed.unmet) if each.requirer in ("kbuild", "the tests")]:
+            raise CannotCheckError(absent[0], fix=f"install it for {self._base.executable}, or use --fresh-torch")
+        self._link(pytest)
+        for each in needed.unmet:
+            if each.requirer != name:  # Not the wheel's doing.
+                notify(Notice(f"in the borrowed environment, {each}", warning=True))
+        return [str(each) for each in needed.unmet if each.requirer == name]
+
+    def _link(self, closure: Closure) -> None:
+        for package in closure.found.values():
+            for path in top_level_paths(package) if package.locate_file("") != self.site else ():
+                lend(path, self.site / path.name)
+
+    def _download(self, requirements: list[str], manifest: Manifest) -> None:
+        result = uv_online(["pip", "install", f"--python={self.python}", "--", *requirements], manifest.cell.cuda)
+        if not result.ok:
+            raise CannotCheckError(
+                f"{', '.join(requirements)} cannot be installed", fix=INDEX_FIX, output=result.tail()
+            )
+
+
+def _extras(extras: set[str]) -> str:
+    return f"[{','.join(sorted(extras))}]" if extras else ""
+
+
+@contextlib.contextmanager
+def locked_torch(locked: LockedTorch, python: Interpreter, notify: Listener) -> Iterator[Path]:
+    """A site folder with exactly the lock's torch and its dependencies, installed once and hash-checked."""
+    pins = "".join(f"{package.requirement}\n" for package in (locked.torch, *locked.dependencies))
+    task = f"torch {locked.torch.version} with its dependencies"
+
+    def fill(folder: Path) -> None:
+        notify(Progress(task, "installing several GB"))
+        options = ["--require-hashes", "--no-deps", "--only-binary=:all:", "--compile-bytecode"]
+        args = ["pip", "install", f"--python={python.executable}", f"--target={folder}", *options, "-r", "-"]
+        result = uv_online(args, locked.cuda, pins)
+        if not result.ok:
+            raise CannotCheckError(
+                f"the locked torch {locked.torch.version} cannot be installed",
+                fix=f"name an interpreter that has torch with --python PATH, or {INDEX_FIX}",
+                output=result.tail(8),
+            )
+        notify(Progress(task, "installed", finished=True))
+
+    build = f"{python.short_version}{'t' if python.free_threaded else ''}"
+    name = f"torch{locked.version}-python{build}-{hashlib.sha256(pins.encode()).hexdigest()[:24]}"
+    with cache.filled("environments", name, fill, notify) as folder:
+        yield folder

@@ -1,0 +1,165 @@
+"""Verify: will this exact file install, load and launch? Nothing in the wheel is imported or run."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from kbuild.checks import run_checks
+from kbuild.checks.coverage import Gpu
+from kbuild.checks.fleet import judge
+from kbuild.checks.policy import split_platform
+from kbuild.checks.subject import Subject
+from kbuild.errors import CannotCheckError, FailedError, UsageError, suggestion
+from kbuild.formats import documents
+from kbuild.model import gpus
+from kbuild.model.arch import parse_gpu
+from kbuild.model.events import Listener, ignore
+from kbuild.model.findings import CODES, Allowance, Finding, Verdict, finding, waive
+from kbuild.model.fleet import Fit, Fleet, Status
+from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, ManifestHashes
+from kbuild.model.torch import TorchSymbols
+from kbuild.model.wheel_facts import WheelFacts
+from kbuild.stages.wheels import Paths, for_each_wheel, wheel_paths
+from kbuild.system.files import sha256_file
+
+
+class WheelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    file: str
+    sha256: str
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    unknown: tuple[str, ...]  # What could not be checked.
+    manifest: bool  # Whether one lay beside the wheel.
+    declared_gaps: dict[str, tuple[str, ...]]  # Sources that the project compiles for some SMs only.
+    fleet: dict[str, Status] | None = None
+    fleet_details: dict[str, Fit] | None = None
+
+
+class VerifyReport(Struct, frozen=True, kw_only=True):
+    schema_version: int = 1
+    strict: bool
+    wheels: tuple[WheelReport, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {wheel.verdict for wheel in self.wheels}
+        return "fail" if "fail" in verdicts else "unknown" if "unknown" in verdicts else "pass"
+
+
+class Against(Struct, frozen=True, kw_only=True):
+    """What a wheel is checked against, besides its own claims."""
+
+    sms: tuple[Gpu, ...] = ()
+    fleet: Fleet | None = None
+    torch: TorchSymbols | None = None
+    allowances: tuple[Allowance, ...] = ()
+    strict: bool = False
+
+
+def verify(
+    wheels: Paths,
+    *,
+    fleet: str | os.PathLike[str] | Fleet | None = None,
+    torch: str | os.PathLike[str] | None = None,
+    sm: str | int | Sequence[str | int] = (),
+    allow: str | Sequence[str] = (),
+    strict: bool = False,
+    notify: Listener = ignore,
+) -> VerifyReport:
+    """Check wheels. `fleet` is a file or "local", `torch` an environment or a wheel, `allow` CODE[:GLOB]."""
+    paths = wheel_paths(wheels)
+    against = Against(
+        sms=tuple(_gpu(str(text)) for text in ([sm] if isinstance(sm, str | int) else sm)),
+        allowances=tuple(map(_allowance, [allow] if isinstance(allow, str) else allow)),
+        fleet=_fleet(fleet),
+        torch=_torch(torch),
+        strict=strict,
+    )
+    reports = for_each_wheel(paths, lambda path, facts: check_wheel(facts, against, path, notify), notify)
+    return VerifyReport(strict=strict, wheels=tuple(reports))
+
+
+def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: Listener) -> WheelReport:
+    """With a `path`, the manifest beside it is checked too."""
+    found: list[Finding] = []
+    unknown = list(facts.unreadable)
+    unknown += [f"{library.member}: {why}" for library in facts.libraries for why in library.unreadable]
+    manifest_path = path.with_name(path.name + MANIFEST_SUFFIX) if path else None
+    has_manifest = manifest_path is not None and manifest_path.is_file()
+    manifest, companions = None, {}
+    try:
+        if manifest_path and has_manifest:
+            manifest = documents.read(manifest_path, ManifestHashes, MANIFEST_VERSION, notify)
+            others = [manifest_path.with_name(each.file) for each in (manifest.tests, manifest.symbols) if each]
+            companions = {other.name: sha256_file(other) for other in others if other.is_file()}
+    except FailedError as error:
+        found.append(finding("manifest-mismatch", None, f"the manifest cannot be read: {error.message}", error.fix))
+    except CannotCheckError as error:
+        unknown.append(f"the manifest: {error.message} ({error.fix})")
+    except OSError as error:
+        unknown.append(f"{error.filename}: {error.strerror}")
+
+    machines = against.fleet.machines if against.fleet else {}
+    subject = Subject(facts, against.sms, machines, against.torch, manifest, companions)
+    found += run_checks(subject)
+    if foreign := [name for name in subject.platforms if name != "any" and not split_platform(name)]:
+        unknown.append(f"only Linux binaries are read, and the wheel is for {foreign[0]}")
+
+    fits, unfit = {}, False
+    for name, machine in machines.items():
+        fits[name], more, fails = judge(subject, name, machine)
+        found += more
+        unfit |= fails
+        unknown += [f"{name}: {reason}" for reason in fits[name].reasons if fits[name].status == "unknown"]
+
+    waivers = facts.stamp.waivers if facts.stamp else ()
+    allowances = [*(Allowance(each.code, each.member, each.reason) for each in waivers), *against.allowances]
+    found = sorted((waive(each, allowances) for each in dict.fromkeys(found)), key=lambda f: CODES.index(f.code))
+    failed = unfit or any(each.fails(against.strict) for each in found)
+    return WheelReport(
+        file=facts.file,
+        sha256=facts.sha256,
+        verdict="fail" if failed else "unknown" if unknown else "pass",
+        findings=tuple(found),
+        unknown=tuple(unknown),
+        manifest=has_manifest,
+        declared_gaps=dict(facts.stamp.source_archs) if facts.stamp else {},
+        fleet={name: fit.status for name, fit in fits.items()} or None,
+        fleet_details=fits or None,
+    )
+
+
+def _gpu(text: str) -> Gpu:
+    gpu = parse_gpu(text)
+    if gpu is None:
+        fix = suggestion(text, gpus.NVIDIA_NAMES)
+        raise UsageError(
+            f"'{text}' is not an SM or a known GPU", fix=fix if fix.endswith("?") else "give one such as 90 or H100"
+        )
+    return gpu
+
+
+def _allowance(text: str) -> Allowance:
+    code, _, member = text.partition(":")
+    if (code := code.strip().lower()) not in CODES:
+        raise UsageError(f"'{code}' is not a finding's code", where="--allow", fix=suggestion(code, CODES))
+    return Allowance(code, member or "*", f"--allow {text}")
+
+
+def _fleet(fleet: str | os.PathLike[str] | Fleet | None) -> Fleet | None:
+    if fleet is None or isinstance(fleet, Fleet):
+        return fleet
+    from kbuild.host.fleet import local_fleet, read_fleet
+    from kbuild.host.python import find_interpreter
+
+    return local_fleet(find_interpreter(None)) if fleet == "local" else read_fleet(Path(fleet))
+
+
+def _torch(path: str | os.PathLike[str] | None) -> TorchSymbols | None:
+    if path is None:
+        return None
+    from kbuild.host.torch_symbols import read_torch_symbols
+
+    return read_torch_symbols(Path(path))

@@ -1,0 +1,127 @@
+"""Hashing, locking, and writes that leave either the old file or the whole new one."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import TracebackType
+
+from kbuild.system.process import Cancelled
+
+CHUNK = 1 << 20
+PARTIAL_SUFFIX = ".partial"
+
+
+def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+class PendingFile:
+    """A file that has no name until `commit`, so that even `kill -9` leaves no part of it behind."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+        except OSError:  # NFS has no unnamed files.
+            descriptor = os.open(self._partial, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+        self.file = os.fdopen(descriptor, "w+b")
+
+    def sync(self) -> None:
+        """Meet a full disk now, before anything has been replaced."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def commit(self) -> None:
+        self.sync()
+        if not self._partial.exists():
+            with _opened(Path("/proc/self/fd"), os.O_RDONLY) as descriptors:
+                os.link(str(self.file.fileno()), self._partial, src_dir_fd=descriptors, follow_symlinks=True)
+        self._partial.replace(self.path)
+
+    def __enter__(self) -> "PendingFile":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Only an abandoned file has bytes left to flush.
+            self.file.close()
+        if isinstance(error, OSError) and error.filename is None:
+            error.filename = str(self.path)
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with PendingFile(path) as pending:
+        pending.file.write(data)
+        pending.commit()
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def locked(
+    path: Path,
+    *,
+    shared: bool = False,
+    on_wait: Callable[[], object] = lambda: None,
+    cancel: threading.Event | None = None,
+) -> Iterator[None]:
+    """Hold a lock on a file or folder. The kernel drops it when its process dies, so none goes stale."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT) as descriptor:
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        if not _try_lock(descriptor, mode):
+            on_wait()
+            while not _try_lock(descriptor, mode):
+                if (cancel or threading.Event()).wait(0.05):
+                    raise Cancelled
+        yield
+
+
+@contextlib.contextmanager
+def try_locked(path: Path) -> Iterator[bool]:
+    """Hold a lock alone if nobody else holds it. Yields whether that was so."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        yield _try_lock(descriptor, fcntl.LOCK_EX)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder if it is there, read-only parts included. Links are never followed."""
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(stat.S_IRWXU)
+        for parent, folders, _ in os.walk(path):
+            for folder in (Path(parent, name) for name in folders):
+                if not folder.is_symlink():
+                    folder.chmod(stat.S_IRWXU)
+        shutil.rmtree(path)

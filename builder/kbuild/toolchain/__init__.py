@@ -1,0 +1,1 @@
+"""Locking and installing the compilers and torch."""

@@ -1,0 +1,114 @@
+"""Progress on stderr: live bars on a terminal, and plain lines elsewhere."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from rich.console import Console
+
+from kbuild.model.events import Event, Notice, Progress
+from kbuild.model.forms import format_size
+from kbuild.ui.console import console_on, line, print_json, printable
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_SECONDS_BETWEEN_DOWNLOAD_LINES = 5
+
+Report = TypeVar("Report")
+
+
+def report(
+    stage: Callable[..., Report],
+    request: Mapping[str, Any],
+    show: Callable[[Console, Report], None],
+    as_json: bool,
+    *,
+    quiet: bool = False,
+) -> Report:
+    """Run a stage with a display, and print what it returns."""
+    with Display(quiet) as display:
+        result = stage(**request, notify=display)
+    if as_json:
+        print_json(result)
+    show(console_on(sys.stderr if as_json else sys.stdout), result)
+    return result
+
+
+class Display:
+    """A listener. With `quiet`, a log gets no progress lines."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._console, self._quiet = console_on(sys.stderr), quiet
+        self._lock = threading.Lock()
+        self._bars: rich.progress.Progress | None = None
+        self._tasks: dict[str, rich.progress.TaskID] = {}
+        self._last: dict[str, tuple[str, float]] = {}
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bars:
+            self._bars.stop()
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Notice):
+                line(self._console, ("warning: " if event.warning else "", "bold yellow"), event.text)
+            elif self._console.is_interactive:
+                self._draw(event)
+            elif not self._quiet:
+                self._log(event)
+
+    def _log(self, event: Progress) -> None:
+        status, when = self._last.get(event.task, ("", 0.0))
+        due = event.unit == "bytes" and time.monotonic() - when > _SECONDS_BETWEEN_DOWNLOAD_LINES
+        if event.status and (event.status != status or due):
+            self._last[event.task] = event.status, time.monotonic()
+            line(self._console, " ".join(filter(None, (f"{event.task}:", event.status, _amount(event)))))
+
+    def _draw(self, event: Progress) -> None:
+        bars = self._bars = self._bars or _start_bars(self._console)
+        if event.task not in self._tasks:
+            self._tasks[event.task] = bars.add_task(printable(event.task), total=None, status="", amount="")
+        if event.finished:
+            bars.remove_task(self._tasks.pop(event.task))
+            self._log(event)
+        else:
+            shown = {"status": printable(event.status), "amount": _amount(event)}
+            done = event.done if event.total else None
+            bars.update(self._tasks[event.task], completed=done, total=event.total, **cast(dict[str, Any], shown))
+
+
+def _amount(event: Progress) -> str:
+    if not event.total:
+        return ""
+    return (
+        f"{format_size(event.done)} of {format_size(event.total)}"
+        if event.unit == "bytes"
+        else f"[{event.done}/{event.total}]"
+    )
+
+
+def _start_bars(console: Console) -> "rich.progress.Progress":
+    from rich import progress
+
+    bars = progress.Progress(
+        progress.SpinnerColumn(finished_text="·"),
+        progress.TextColumn("{task.description}", style="bold", markup=False),
+        progress.BarColumn(20),
+        progress.TextColumn("{task.fields[amount]}", markup=False),
+        progress.TextColumn("{task.fields[status]}", style="dim", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bars.start()
+    return bars

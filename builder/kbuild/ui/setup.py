@@ -1,0 +1,69 @@
+"""The reports of the commands that set things up."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from kbuild.model.forms import format_size
+from kbuild.ui.console import line, table
+from kbuild.ui.findings import STYLES
+
+if TYPE_CHECKING:
+    from kbuild.stages.cache import CacheReport
+    from kbuild.stages.doctor import DoctorReport
+    from kbuild.stages.image import ImageReport
+    from kbuild.stages.init import InitReport
+    from kbuild.stages.lock import LockReport
+    from kbuild.stages.plan import Plan
+
+
+def show_init(console: Console, report: "InitReport") -> None:
+    line(console, ("wrote ", "green"), f"{report.name}, {len(report.files)} files. Next:")
+    line(console, f"  cd {shlex.quote(report.folder)} && kbuild build --sm 90")
+
+
+def show_lock(console: Console, report: "LockReport") -> None:
+    line(
+        console, ("wrote " if report.changed else "up to date ", "green"), f"{report.file}: {report.packages} packages"
+    )
+
+
+def show_plan(console: Console, report: "Plan") -> None:
+    rows = [(cell.id, ", ".join(cell.archs), cell.torch, cell.wheel) for cell in report.cells]
+    table(console, ["cell", "compiled for", "against torch", "wheel"], rows)
+
+
+def show_image(console: Console, report: "ImageReport") -> None:
+    context = shlex.quote(report.context)
+    line(console, ("wrote ", "green"), f"{', '.join(report.files)}. Next, with docker or podman:")
+    line(console, f"  docker build --file {context}/Containerfile --tag kbuild:{report.toolchain} {context}")
+
+
+def show_doctor(console: Console, report: "DoctorReport") -> None:
+    for check in report.checks:
+        line(
+            console,
+            (f"{check.status:9}", STYLES[check.status]),
+            (f"{check.name:16}", "bold"),
+            " ".join(check.detail.split()),
+        )
+        if check.fix:
+            line(console, (f"{'fix':>23}  ", "dim"), check.fix)
+    console.print()
+    can = {True: "can", False: "cannot"}
+    line(
+        console,
+        f"This machine {can[report.can_build]} build manylinux wheels, and {can[report.can_test]} test them on a GPU.",
+    )
+
+
+def show_cache(console: Console, report: "CacheReport") -> None:
+    for word, entries in (("pruned ", report.removed), ("in use ", report.in_use)):
+        for entry in entries:
+            line(console, (word, "dim"), f"{entry.kind}/{entry.name}  {format_size(entry.size)}")
+    kinds = {entry.kind: [each for each in report.entries if each.kind == entry.kind] for entry in report.entries}
+    rows = [(kind, len(entries), format_size(sum(each.size for each in entries))) for kind, entries in kinds.items()]
+    if rows:
+        table(console, ["kind", "entries", "size"], rows, right=["entries", "size"])
+    line(console, f"{format_size(report.size)} in {report.folder}")

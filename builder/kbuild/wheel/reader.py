@@ -1,0 +1,195 @@
+"""Reads a wheel into facts: one streaming pass per member, members in parallel, nothing written to disk."""
+
+import contextlib
+import hashlib
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future, wait
+from email.parser import HeaderParser
+from pathlib import Path
+
+from msgspec import structs
+
+from kbuild.binary.library import is_binary, read_library
+from kbuild.binary.stream import Malformed, PastLimit, Stream
+from kbuild.errors import KbuildError
+from kbuild.formats import documents
+from kbuild.model.binaries import Library
+from kbuild.model.events import Listener
+from kbuild.model.manifest import Member
+from kbuild.model.stamp import STAMP_FILE, STAMP_VERSION, Stamp
+from kbuild.model.wheel_facts import Metadata, Problem, WheelFacts
+from kbuild.system.files import sha256_file
+from kbuild.system.process import Cancelled
+from kbuild.wheel import record
+from kbuild.wheel.archive import Archive, Damaged, Entry
+
+MOST_TEXT_BYTES = 24 << 20
+MOST_FACTS = 1_000_000  # Symbols and GPU images, over all of a wheel's libraries.
+_BATCH_BYTES = 4 << 20
+
+
+def read_wheel(path: Path, pool: Executor, notify: Listener, cancel: threading.Event | None = None) -> WheelFacts:
+    """Never raises for bad content: what is wrong is among the facts."""
+    whole = pool.submit(sha256_file, path)
+    with path.open("rb") as file:
+        facts = WheelFacts(file=path.name, size=path.stat().st_size, sha256="", opened=False)
+        try:
+            facts = _Reader(Archive(file), cancel or threading.Event()).read(facts, pool, notify)
+        except Damaged as error:
+            facts = structs.replace(facts, archive_problems=(Problem(None, str(error)),))
+        except PastLimit as error:
+            facts = structs.replace(facts, unreadable=(str(error),))
+    return structs.replace(facts, sha256=whole.result())
+
+
+class _Reader:
+    def __init__(self, archive: Archive, cancel: threading.Event) -> None:
+        self._archive, self._cancel = archive, cancel
+        self._files = [entry for entry in archive.entries if not entry.name.endswith("/")]
+        self._algorithms: dict[str, str] = {}
+        # Filled from the pool's threads, by appends alone.
+        self._members: list[Member] = []
+        self._libraries: list[Library] = []
+        self._other_hashes: dict[str, str] = {}
+        self._problems = list(archive.name_problems())
+        self._unreadable: list[str] = []
+        self._facts = 0
+
+    def read(self, facts: WheelFacts, pool: Executor, notify: Listener) -> WheelFacts:
+        tops = {entry.name.partition("/")[0] for entry in self._files if "/" in entry.name}
+        dist_infos = sorted(top for top in tops if top.endswith(".dist-info"))
+        dist_info = dist_infos[0] if dist_infos else ".dist-info"
+        listing = self._text(f"{dist_info}/RECORD")
+        with contextlib.suppress(ValueError):  # Reported when RECORD is compared.
+            for name, expected, _ in record.record_rows(listing or b""):
+                if (algorithm := expected.partition("=")[0]) in record.ALGORITHMS[1:]:
+                    self._algorithms[name] = algorithm
+
+        self._run([pool.submit(self._read_batch, batch) for batch in self._batches()])
+        if self._facts > MOST_FACTS:
+            raise PastLimit(f"its libraries hold over {MOST_FACTS} imports and GPU images")
+
+        headers = self._headers(f"{dist_info}/WHEEL")
+        stamp = self._stamp(f"{dist_info}/{STAMP_FILE}", notify)
+        return structs.replace(
+            facts,
+            opened=True,
+            members=tuple(sorted(self._members, key=lambda member: member.path)),
+            libraries=tuple(sorted(self._libraries, key=lambda library: library.member)),
+            dist_infos=tuple(dist_infos),
+            metadata=self._metadata(f"{dist_info}/METADATA"),
+            tags=None if headers is None else tuple(headers.get("tag", ())),
+            stamp=stamp,
+            archive_problems=tuple(sorted(self._problems, key=lambda problem: problem.member or "")),
+            record_problems=tuple(self._record_problems(f"{dist_info}/RECORD", listing)),
+            unreadable=tuple(sorted(self._unreadable)),
+        )
+
+    def _run(self, futures: list[Future[None]]) -> None:
+        try:
+            for future in futures:
+                future.result()
+        except BaseException:
+            # The file must stay open until no thread reads it.
+            self._cancel.set()
+            wait(futures)
+            raise
+
+    def _batches(self) -> Iterator[list[Entry]]:
+        """The largest first, so that it is not left to run alone. Small members share a task."""
+        batch: list[Entry] = []
+        size = 0
+        for entry in sorted(self._files, key=lambda entry: -entry.size):
+            batch.append(entry)
+            size += entry.size + 4096
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _read_batch(self, batch: list[Entry]) -> None:
+        for entry in batch:
+            if self._facts > MOST_FACTS:
+                return
+            try:
+                self._read_member(entry)
+            except Damaged as error:
+                self._problems.append(Problem(entry.name, str(error)))
+            except PastLimit as error:
+                self._unreadable.append(str(error))
+
+    def _read_member(self, entry: Entry) -> None:
+        sha256 = hashlib.sha256()
+        other = hashlib.new(self._algorithms[entry.name]) if entry.name in self._algorithms else None
+
+        def hashed() -> Iterator[bytes]:
+            for chunk in self._archive.chunks(entry):
+                if self._cancel.is_set():
+                    raise Cancelled
+                sha256.update(chunk)
+                if other:
+                    other.update(chunk)
+                yield chunk
+
+        stream = Stream(entry.size, hashed(), lambda: self._archive.chunks(entry))
+        library = None
+        with contextlib.suppress(Malformed):  # A member that ends early is reported by `finish`.
+            if is_binary(stream.read(0, min(8, entry.size))):
+                library = read_library(entry.name, stream)
+        stream.finish()
+        self._members.append(Member(path=entry.name, sha256=sha256.hexdigest(), size=entry.size))
+        if other:
+            self._other_hashes[entry.name] = record.record_hash(self._algorithms[entry.name], other.digest())
+        if library:
+            self._libraries.append(library)
+            self._facts += len(library.imports) + len(library.exports)
+            self._facts += sum(2 + len(fatbin.images) for fatbin in library.fatbins)
+
+    def _text(self, name: str) -> bytes | None:
+        entry = next((entry for entry in self._files if entry.name == name), None)
+        if entry and entry.size > MOST_TEXT_BYTES:
+            raise PastLimit(f"{name} is over {MOST_TEXT_BYTES >> 20} MiB")
+        try:
+            return b"".join(self._archive.chunks(entry)) if entry else None
+        except Damaged:  # Reported with the other members.
+            return None
+
+    def _headers(self, name: str) -> dict[str, list[str]] | None:
+        data = self._text(name)
+        if data is None:
+            return None
+        head = re.split(rb"\r?\n\r?\n", data[: 2 << 20], maxsplit=1)[0]
+        headers: dict[str, list[str]] = {}
+        for key, value in HeaderParser().parsestr(head.decode(errors="replace")).items():
+            headers.setdefault(key.lower(), []).append(str(value).strip())
+        return headers
+
+    def _metadata(self, name: str) -> Metadata | None:
+        headers = self._headers(name)
+        if headers is None:
+            return None
+        return Metadata(
+            name=headers.get("name", [""])[0],
+            version=headers.get("version", [""])[0],
+            requires=tuple(headers.get("requires-dist", ())),
+            requires_python=headers.get("requires-python", [""])[0],
+        )
+
+    def _stamp(self, name: str, notify: Listener) -> Stamp | None:
+        data = self._text(name)
+        try:
+            return None if data is None else documents.decode(data, Stamp, STAMP_VERSION, name, notify)
+        except KbuildError as error:
+            self._unreadable.append(f"{name}: {error.message}")
+            return None
+
+    def _record_problems(self, name: str, listing: bytes | None) -> list[Problem]:
+        unread = {entry.name for entry in self._files}.difference(member.path for member in self._members)
+        if listing is None:
+            return [] if name in unread else [Problem(None, "the wheel has no RECORD")]
+        try:
+            return list(record.compare_record(name, listing, self._members, self._other_hashes, unread))
+        except ValueError as error:
+            return [Problem(name, f"RECORD cannot be read: {error}")]

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(classic LANGUAGES CXX CUDA)
+include(Kbuild)
+kbuild_add_extension(_C SOURCES module.cpp twice.cu)
+target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
