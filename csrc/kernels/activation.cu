@@ -7,10 +7,7 @@
 namespace kbuild_kernels {
 namespace {
 
-#ifndef THREADS
-#define THREADS 256
-#endif
-constexpr int kThreads = THREADS;
+constexpr int kThreads = 256;
 
 template <typename T>
 __device__ float silu(float x) {

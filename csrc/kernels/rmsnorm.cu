@@ -8,10 +8,9 @@
 namespace kbuild_kernels {
 namespace {
 
-#ifndef HELD
-#define HELD 4
-#endif
-constexpr int kHeld = HELD;  // Packs per thread. The rest of a very long row is read again, from L2.
+// Packs per thread: one keeps too few loads in flight, and four take registers from other warps.
+// What is left of a very long row is read again, from L2.
+constexpr int kHeld = 2;
 constexpr int kMostThreads = 1024;
 constexpr int kFewestThreads = 128;  // Short rows share a block, one for each threadIdx.y.
 

@@ -2,6 +2,10 @@
 # variable would replace the user's, and says which tools were found.
 include_guard(GLOBAL)
 
+if(CMAKE_CUDA_COMPILER_LOADED)
+  set(CMAKE_CUDA_ARCHITECTURES ${KBUILD_CUDA_ARCHITECTURES})
+endif()
+
 # Line tables are always made and always stripped, so that keeping them cannot change the wheel.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-g1>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-g1>")
 # The linker would hash the symbol table, where nvcc writes its process id. kbuild fills the id in later.

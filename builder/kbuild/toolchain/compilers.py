@@ -1,7 +1,6 @@
 """Which packages make a toolchain, and the root file system that is assembled from them."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -93,18 +92,22 @@ def _link_against_baseline(prefix: Path, gcc: Path) -> None:
     """
     inside = f"{PREFIX}/{gcc.relative_to(prefix)}"
     scripts = {
-        "libstdc++.so": f"GROUP ( {BASELINE}/lib/libstdc++.so.6 {inside}/libstdc++.a )\n"
-        # <iostream> names this only to demand a new libstdc++. From the archive it would bring its own cout.
-        "HIDDEN ( _ZSt21ios_base_library_initv = 0 );\n",
+        "libstdc++.so": f"GROUP ( {BASELINE}/lib/libstdc++.so.6 {inside}/libstdc++.a )\n",
         "libgcc_s.so": f"GROUP ( {BASELINE}/lib/libgcc_s.so.1 {inside}/libgcc.a )\n",
     }
-    for folder in (gcc, prefix / "lib"):
-        for file, script in scripts.items():
-            # Installed files are hard links into the package cache, so they are replaced, never written to.
-            (folder / file).unlink(missing_ok=True)
-            (folder / file).write_text(script)
+    for file, script in scripts.items():
+        _replace(gcc / file, script)
+        _replace(prefix / "lib" / file, script)
+    # GCC 13's <iostream> demands a symbol that would bring a second std::cout out of the archive. The
+    # initialiser of earlier versions works with every libstdc++.
+    header = gcc / "include/c++/iostream"
+    demand = '__extension__ __asm (".globl _ZSt21ios_base_library_initv");'
+    _replace(header, header.read_text().replace(demand, "static ios_base::Init __ioinit;"))
     # conda-forge's specs add the toolchain's own lib folder to every binary's search path.
-    (gcc / "specs").unlink()
-    shutil.copyfile(gcc / "builtin.specs", gcc / "specs")
-    with (gcc / "specs").open("a") as specs:
-        specs.write("*link:\n+ --exclude-libs libstdc++.a\n\n")
+    _replace(gcc / "specs", (gcc / "builtin.specs").read_text() + "*link:\n+ --exclude-libs libstdc++.a\n\n")
+
+
+def _replace(path: Path, text: str) -> None:
+    """Installed files are hard links into the package cache, so they must not be written to."""
+    path.unlink(missing_ok=True)
+    path.write_text(text)

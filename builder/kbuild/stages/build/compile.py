@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 from pathlib import Path
 
 import msgspec
@@ -98,7 +99,7 @@ def _first_failure(result: Finished) -> tuple[str, str]:
     match = re.search(r"^FAILED: .*\n(.*)\n((?:(?!\[\d+/\d+\] |ninja: ).*\n)*)", result.stdout, re.M)
     if match is None:
         return "", result.tail()
-    source = re.search(r' -c (?:"([^"]+)"|(\S+))', match[1])
+    source = re.search(r""" -c (?:["']([^"']+)["']|(\S+))""", match[1])
     lines = match[2].strip().splitlines()
     # Warnings may come before the error, and template backtraces after it.
     first = next((at for at, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
@@ -109,14 +110,17 @@ def _first_failure(result: Finished) -> tuple[str, str]:
 class _Entry(msgspec.Struct):
     directory: str
     file: str
-    output: str
+    command: str
 
 
 def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:
     build, sizes = workspace.folder / "build", {}
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         for entry in msgspec.json.decode((build / "cmake/compile_commands.json").read_bytes(), type=list[_Entry]):
-            output = build / Path(entry.directory, entry.output).relative_to(workspace.inside[paths.BUILD])
+            words = shlex.split(entry.command)
+            output = build / Path(entry.directory, words[words.index("-o") + 1]).relative_to(
+                workspace.inside[paths.BUILD]
+            )
             sizes[entry.file] = output.stat().st_size if output.exists() else 0
     own = f"{workspace.inside[paths.SOURCES]}/"
     return [

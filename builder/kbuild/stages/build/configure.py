@@ -25,6 +25,7 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
     build = inside[paths.BUILD]
     launcher = [f"{build}/launch", inside[paths.TOOLS], *([tools.runner.tool("ccache")] if workspace.sandboxed else [])]
     target = numbers(cell.torch_target) if cell.torch_target else None
+    archs = [*(f"{arch}-real" for arch in cell.archs), *(f"{arch}-virtual" for arch in cell.ptx)]
     values: dict[str, str | list[str] | tuple[str, ...]] = {
         "CMAKE_BUILD_TYPE": "Release",
         **job.recipe.build.defines,
@@ -36,7 +37,9 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
         "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
         "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
         "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-        "CMAKE_CUDA_ARCHITECTURES": [*(f"{a}-real" for a in cell.archs), *(f"{a}-virtual" for a in cell.ptx)],
+        # A host's older CMake refuses an `f` while it tries the compiler. KbuildProject.cmake puts it back.
+        "CMAKE_CUDA_ARCHITECTURES": archs if workspace.sandboxed else [arch.replace("f-", "-") for arch in archs],
+        "KBUILD_CUDA_ARCHITECTURES": archs,
         **{f"CMAKE_{language}_COMPILER_LAUNCHER": launcher for language in ("C", "CXX", "CUDA")},
         "KBUILD_ARCHS": cell.archs,
         "KBUILD_PTX": cell.ptx,

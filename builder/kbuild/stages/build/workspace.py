@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import threading
 from collections import Counter
@@ -90,9 +91,11 @@ class Workspace:
 
 
 def home_of(job: Job) -> Path:
-    """The cell's folder in the project, or in the cache for a project that is read-only."""
+    """The cell's folder in the project, or in the cache where the project's will not do."""
     state = job.project.folder / STATE
-    if not os.access(state if state.exists() else job.project.folder, os.W_OK):
+    # nvcc splits paths at commas and hands them to a shell. Only the host runner shows it this one.
+    unfit = job.lock is None and re.search(r"[^\w/.@+ -]", str(state))
+    if unfit or not os.access(state if state.exists() else job.project.folder, os.W_OK):
         state = cache.entry_path("projects", digest_of(str(job.project.folder))[:24])
     state.mkdir(parents=True, exist_ok=True)
     if not (state / ".gitignore").exists():
