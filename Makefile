@@ -39,8 +39,10 @@ $(BIN)/pip:
 
 .venv/.kbuild: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q builder
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@$(BIN)/python -m compileall -q builder
 	@touch $@ .venv/.kbuild

@@ -26,30 +26,47 @@ _BEST_FIRST: tuple[Status, ...] = ("native", "jit", "partial", "unknown", "fails
 
 class Reason(Struct, frozen=True):
     status: Status
+    topic: str
     text: str
     code: Code | None = None  # Where a finding goes with it.
-    member: str | None = None
+    member: str | None = None  # Where it is given, `text` starts with "it".
     fix: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.topic}: {self.text.replace('it', self.member, 1) if self.member else self.text}"
 
-def judge(subject: Subject, name: str, machine: Machine) -> tuple[Fit, list[Finding], bool]:
-    """The fit, its findings, and whether it fails for a cause that has no finding, and so no waiver."""
-    if subject.facts.opened and subject.name:
-        reasons = [*_installs(subject, machine), *_torch(subject, machine), *_launches(subject, machine)]
-    else:
-        reasons = [Reason("unknown", "the wheel could not be read")]
-    status = _worst(reasons)
-    fit = Fit(
-        status=status,
-        reasons=tuple(dict.fromkeys(reason.text for reason in reasons if reason.status == status)),
-        unchecked=tuple(key for key in _OPTIONAL_KEYS if getattr(machine, key) is None),
-    )
+
+class Judgement(Struct, frozen=True):
+    fits: dict[str, Fit]
+    findings: list[Finding]
+    unfit: bool  # A machine fails for a cause that has no finding, and so no waiver.
+
+
+def judge(subject: Subject) -> Judgement:
+    fits: dict[str, Fit] = {}
+    affected: dict[Reason, list[str]] = {}
+    for name, machine in subject.machines.items():
+        if subject.facts.opened and subject.name:
+            reasons = [*_installs(subject, machine), *_torch(subject, machine), *_launches(subject, machine)]
+        else:
+            reasons = [Reason("unknown", "file", "the wheel could not be read")]
+        # Where a library shows the mismatch, the label adds nothing.
+        if any(reason.code == "cuda-mismatch" and reason.member for reason in reasons):
+            reasons = [reason for reason in reasons if reason.code != "cuda-mismatch" or reason.member]
+        status = _worst(reasons)
+        fits[name] = Fit(
+            status=status,
+            reasons=tuple(dict.fromkeys(str(reason) for reason in reasons if reason.status == status)),
+            unchecked=tuple(key for key in _OPTIONAL_KEYS if getattr(machine, key) is None),
+        )
+        for reason in dict.fromkeys(reasons):
+            affected.setdefault(reason, []).append(name)
     findings = [
-        finding(reason.code, reason.member, f"on {name}, {reason.text}", reason.fix)
-        for reason in reasons
+        finding(reason.code, reason.member, f"{reason.text} ({', '.join(names)})", reason.fix)
+        for reason, names in affected.items()
         if reason.code
     ]
-    return fit, findings, any(reason.status == "fails" and reason.code is None for reason in reasons)
+    return Judgement(fits, findings, any(reason.status == "fails" and not reason.code for reason in affected))
 
 
 def _worst(reasons: list[Reason]) -> Status:
@@ -60,15 +77,15 @@ def _installs(subject: Subject, machine: Machine) -> Iterator[Reason]:
     linux = {platform: parts for platform in subject.platforms if (parts := split_platform(platform))}
     if "any" not in subject.platforms:
         if not linux or (machine.glibc and all(name.startswith("musl") for name, _ in linux.values())):
-            yield Reason("fails", f"platform: the wheel is for {', '.join(subject.platforms)}")
+            yield Reason("fails", "platform", f"the wheel is for {', '.join(subject.platforms)}")
         elif machine.cpu and machine.cpu not in (cpus := {cpu for _, cpu in linux.values()}):
-            yield Reason("fails", f"CPU: the wheel is for {', '.join(sorted(cpus))}, not {machine.cpu}")
+            yield Reason("fails", "CPU", f"the wheel is for {', '.join(sorted(cpus))}, not {machine.cpu}")
     if machine.glibc:
         floors = [policy.glibc if (policy := policy_for(platform)) else () for platform in linux]
         needs = [(numbers(each.symbol_versions.get("GLIBC", ""))[:2], each.member) for each in subject.loadable]
         floor, asker = max([(min(floors, default=()), "its tag"), *needs])
         if floor > numbers(machine.glibc):
-            yield Reason("fails", f"glibc: {asker} needs {'.'.join(map(str, floor))}, not {machine.glibc}")
+            yield Reason("fails", "glibc", f"{asker} needs {'.'.join(map(str, floor))}, not {machine.glibc}")
     if machine.python:
         yield from _python(subject, machine.python)
 
@@ -80,14 +97,14 @@ def _python(subject: Subject, python: str) -> Iterator[Reason]:
     accepted = [*cpython_tags(version[:2], [abi], ["any"]), *compatible_tags(version[:2], interpreter, ["any"])]
     offered = {(tag.interpreter, tag.abi) for tag in subject.tags}
     if not offered.intersection((tag.interpreter, tag.abi) for tag in accepted):
-        yield Reason("fails", f"Python: the wheel is for {', '.join(sorted(map('-'.join, offered)))}, not {python}")
+        yield Reason("fails", "Python", f"the wheel is for {', '.join(sorted(map('-'.join, offered)))}, not {python}")
         return
     required = subject.facts.metadata.requires_python if subject.facts.metadata else ""
     try:
         if not _admits(SpecifierSet(required), python.removesuffix("t")):
-            yield Reason("fails", f"Python: the wheel requires {required}, not {python}")
+            yield Reason("fails", "Python", f"the wheel requires {required}, not {python}")
     except InvalidSpecifier:
-        yield Reason("unknown", f"Python: the requirement {required} cannot be read")
+        yield Reason("unknown", "Python", f"the requirement {required} cannot be read")
 
 
 def _admits(specifier: SpecifierSet, version: str) -> bool:
@@ -102,32 +119,32 @@ def _admits(specifier: SpecifierSet, version: str) -> bool:
 def _torch(subject: Subject, machine: Machine) -> Iterator[Reason]:
     claimed, runtime = subject.claimed_cuda, machine.runtime
     if claimed and runtime and major(claimed) != major(runtime):
-        text = f"CUDA major: the wheel is labelled {claimed}, and the machine has {runtime}"
-        yield Reason("fails", text, "cuda-mismatch", fix=CUDA_FIX)
+        text = f"the wheel is labelled CUDA {claimed}, and the machine has {runtime}"
+        yield Reason("fails", "CUDA major", text, "cuda-mismatch", fix=CUDA_FIX)
     if machine.torch is None or subject.is_torch:
         return
     specifier = subject.torch_specifier(machine.python and machine.python.removesuffix("t"))
     labelled = re.search(r"torch([0-9]+\.[0-9]+)", subject.label)
     uses_cpp = any(map(unstable, subject.torch_imports.values()))
     if specifier is not None and not _admits(specifier, machine.torch):
-        yield Reason("fails", f"torch: the wheel requires {specifier}, not {machine.torch}")
+        yield Reason("fails", "torch", f"the wheel requires {specifier}, not {machine.torch}")
     elif labelled and uses_cpp and numbers(labelled[1]) != numbers(machine.torch)[:2]:
-        yield Reason("fails", f"torch: the wheel uses the C++ API of {labelled[1]}, not {machine.torch}")
+        yield Reason("fails", "torch", f"the wheel uses the C++ API of {labelled[1]}, not {machine.torch}")
     needs_cuda = any({"libtorch_cuda.so", "libc10_cuda.so"} & set(library.needed) for library in subject.loadable)
     if needs_cuda and re.search(r"\+(cpu|rocm|xpu)", machine.torch):
-        text = f"CUDA major: the wheel needs a CUDA build of torch, not {machine.torch}"
-        yield Reason("fails", text, "cuda-mismatch", fix="install a CUDA build of torch there.")
+        text = f"the wheel needs a CUDA build of torch, not {machine.torch}"
+        yield Reason("fails", "CUDA major", text, "cuda-mismatch", fix="install a CUDA build of torch there.")
 
 
 def _launches(subject: Subject, machine: Machine) -> Iterator[Reason]:
     gpu, libraries = parse_gpu(machine.gpu), subject.facts.libraries
     if gpu is None:
         problem = "none is visible" if machine.gpu == NO_GPU else f"'{machine.gpu}' is not known: give its capability"
-        yield Reason("unknown", f"GPU: {problem}")
+        yield Reason("unknown", "GPU", f"{problem}")
         return
     unread = [library.member for library in libraries if library.unreadable or library.damage]
     if unread or subject.facts.unreadable or subject.facts.archive_problems:
-        yield Reason("unknown", f"GPU: {unread[0] if unread else 'part of the wheel'} could not be read")
+        yield Reason("unknown", "GPU", f"{unread[0] if unread else 'part of the wheel'} could not be read")
         return
     if not any(cover.coverage(subject, library, gpu).images for library in libraries):
         yield from _nothing_runs(subject, gpu)
@@ -147,29 +164,29 @@ def _nothing_runs(subject: Subject, gpu: Gpu) -> Iterator[Reason]:
     # A wheel that is labelled CUDA and uses none of it was built where nvcc was missing.
     hollow = subject.claimed_cuda and libraries and not any(map(cover.built_with, libraries))
     if any(cover.may_run_unlisted(library, gpu) for library in libraries):
-        yield Reason("unknown", f"GPU: it holds generic code, which may or may not run on {gpu_name(gpu)}")
+        yield Reason("unknown", "GPU", f"it holds generic code, which may or may not run on {gpu_name(gpu)}")
     elif hollow or subject.claimed_gpus or any(library.fatbins for library in libraries):
-        text = f"GPU: nothing runs on {gpu_name(gpu)}. The wheel holds {holdings(libraries)}"
-        yield Reason("fails", text, "missing-sm", fix=build_for(gpu))
+        text = f"nothing runs on {gpu_name(gpu)}: the wheel holds {holdings(libraries)}"
+        yield Reason("fails", "GPU", text, "missing-sm", fix=build_for(gpu))
     else:
-        yield Reason("native", "the wheel holds no GPU code, and claims none")
+        yield Reason("native", "GPU", "the wheel holds no GPU code, and claims none")
 
 
 def _library(subject: Subject, library: Library, gpu: Gpu, machine: Machine) -> Iterator[Reason]:
     covered, member = cover.coverage(subject, library, gpu), library.member
     if covered.gaps and cover.may_run_unlisted(library, gpu):
-        yield Reason("unknown", f"GPU: {member} holds generic code, which may or may not run on {gpu_name(gpu)}")
+        yield Reason("unknown", "GPU", f"{member} holds generic code, which may or may not run on {gpu_name(gpu)}")
     elif covered.gaps:
         total = len(covered.gaps) + len(covered.images) + covered.declared
-        yield Reason("partial", f"GPU: {len(covered.gaps)} of {total} fatbins of {member} lack {gpu_name(gpu)}")
+        yield Reason("partial", "GPU", f"{len(covered.gaps)} of {total} fatbins of {member} lack {gpu_name(gpu)}")
     if compiled := [image for image in covered.images if image.kind == "ptx"]:
-        yield Reason("jit", f"GPU: the driver compiles {member} from compute_{compiled[0].arch} at first use")
+        yield Reason("jit", "GPU", f"the driver compiles {member} from compute_{compiled[0].arch} at first use")
     if isinstance(gpu, str):
         return
     needed, runtime = cover.needed_runtime(subject, library), machine.runtime
     if needed and runtime and needed != major(runtime):
-        text = f"CUDA major: {member} needs the libraries of {needed}, and the machine has {runtime}"
-        yield Reason("fails", text, "cuda-mismatch", member, CUDA_FIX)
+        text = f"it needs the libraries of CUDA {needed}, and the machine has {runtime}"
+        yield Reason("fails", "CUDA major", text, "cuda-mismatch", member, CUDA_FIX)
     if machine.driver:
         yield from _driver(library, covered.images, machine.driver)
 
@@ -187,8 +204,8 @@ def _driver(library: Library, images: tuple[Image, ...], driver: str) -> Iterato
     beyond = max(gpus.DRIVER_FOR_PTX.values()) + 1
     what, floor = max(wants.items(), key=lambda want: want[1] or beyond, default=("", 1))
     if major(driver) < (floor or beyond):
-        text = f"driver: the {what} of {library.member} needs {floor or beyond} or later, not {driver}"
+        text = f"it uses {what}, which needs driver {floor or beyond} or later, not {driver}"
         fix = "upgrade the driver, or build with an older CUDA and with SASS for this GPU."
-        yield Reason("fails", text, "driver-too-old", library.member, fix)
+        yield Reason("fails", "driver", text, "driver-too-old", library.member, fix)
     elif floor is None:
-        yield Reason("unknown", f"driver: this kbuild does not know which driver {what} needs")
+        yield Reason("unknown", "driver", f"this kbuild does not know which driver {what} needs")

@@ -31,7 +31,7 @@ class Engine(Runner):
         self._toolchain, self._own_image = toolchain, image
         self.image = image or f"{IMAGE_NAME}:{toolchain.id}"
         self._program = [name]
-        self._user = f"{os.getuid()}:{os.getgid()}"
+        self._rootless = False
         self._image_env: dict[str, str] = {}
 
     def start(self, notify: Listener) -> str | None:
@@ -42,8 +42,7 @@ class Engine(Runner):
         # Some Docker clients exit with 0 when no daemon answers.
         if not info.ok or "Cannot connect" in info.stderr:
             return info.tail(2) or f"`{self.name} info` did not finish"
-        if "rootless" in info.stdout or info.stdout.strip() == "true":
-            self._user = "0:0"  # Which the engine maps to the caller.
+        self._rootless = "rootless" in info.stdout or info.stdout.strip() == "true"
         problem = self._fetch_image(notify) or super().start(notify)
         # crun refuses hosts with hybrid cgroups, and runc takes them.
         if problem and self.name == "podman" and "cgroup" in problem and shutil.which("runc"):
@@ -53,18 +52,20 @@ class Engine(Runner):
 
     def command(self, sandbox: Sandbox, argv: Sequence[str], *, interactive: bool = False) -> Command:
         container = f"kbuild-{os.urandom(8).hex()}"
+        # A rootless engine maps the container's root to the caller.
+        user = "0:0" if self._rootless else f"{os.getuid()}:{os.getgid()}"
         options = [
             *("--rm", "--interactive", "--pull=never", f"--name={container}", "--label=kbuild", "--log-driver=none"),
             *("--network=none", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
             # SELinux would deny the mounts, and relabelling would change the files on the host.
             "--security-opt=label=disable",
-            *("--hostname=kbuild", f"--user={self._user}", f"--workdir={sandbox.cwd}"),
+            *("--hostname=kbuild", f"--user={user}", f"--workdir={sandbox.cwd}"),
             *self._limits(),
-            *(["--http-proxy=false", "--read-only-tmpfs=false"] if self.name == "podman" else ["--userns=host"]),
+            *(["--http-proxy=false", "--read-only-tmpfs=false"] if self.name == "podman" else []),
+            # Under Docker's userns-remap, the caller's id would own nothing that is mounted.
+            *(["--userns=host"] if self.name == "docker" and not self._rootless else []),
             *(["--tty"] if interactive and sys.stdin.isatty() else []),
         ]
-        if self._user == "0:0" and os.getuid() and self.name == "docker":
-            options.remove("--userns=host")
         mounts, env = list(sandbox.mounts), {"PATH": LOCKED_PATH}
         if self._own_image:
             # The image's compilers come first, and the lock supplies what it lacks.
@@ -82,11 +83,11 @@ class Engine(Runner):
         """podman's defaults are above the hard limits of some hosts, and then no container starts."""
         if self.name != "podman":
             return []
-        hard = {
-            "nofile": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
-            "nproc": resource.getrlimit(resource.RLIMIT_NPROC)[1],
-        }
-        return [f"--ulimit={name}={limit}:{limit}" for name, limit in hard.items() if limit != resource.RLIM_INFINITY]
+        # podman lowers its own limit on processes to pid_max, and cannot then give a container more.
+        wanted = {"nofile": (resource.RLIMIT_NOFILE, 1 << 20), "nproc": (resource.RLIMIT_NPROC, _pid_max())}
+        hard = {name: (resource.getrlimit(kind)[1], most) for name, (kind, most) in wanted.items()}
+        limits = {name: most if limit < 0 else min(limit, most) for name, (limit, most) in hard.items()}
+        return [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
 
     def _call(self, *args: str, timeout: float | None = None) -> Finished:
         return run(Command([*self._program, *args]), timeout=timeout)
@@ -118,3 +119,7 @@ def _mount_option(mount: Mount) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(fields)
     return f"--mount={text.getvalue()}"
+
+
+def _pid_max() -> int:
+    return int(Path("/proc/sys/kernel/pid_max").read_text())

@@ -107,17 +107,15 @@ def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: 
     if foreign := [name for name in subject.platforms if name != "any" and not split_platform(name)]:
         unknown.append(f"only Linux binaries are read, and the wheel is for {foreign[0]}")
 
-    fits, unfit = {}, False
-    for name, machine in machines.items():
-        fits[name], more, fails = judge(subject, name, machine)
-        found += more
-        unfit |= fails
-        unknown += [f"{name}: {reason}" for reason in fits[name].reasons if fits[name].status == "unknown"]
+    judged = judge(subject)
+    fits = judged.fits
+    found += judged.findings
+    unknown += [f"{name}: {why}" for name, fit in fits.items() if fit.status == "unknown" for why in fit.reasons]
 
     waivers = facts.stamp.waivers if facts.stamp else ()
     allowances = [*(Allowance(each.code, each.member, each.reason) for each in waivers), *against.allowances]
     found = sorted((waive(each, allowances) for each in dict.fromkeys(found)), key=lambda f: CODES.index(f.code))
-    failed = unfit or any(each.fails(against.strict) for each in found)
+    failed = judged.unfit or any(each.fails(against.strict) for each in found)
     return WheelReport(
         file=facts.file,
         sha256=facts.sha256,

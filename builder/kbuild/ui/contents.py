@@ -20,17 +20,14 @@ def show_inspect(console: Console, report: "InspectReport") -> None:
         if index:
             console.print()
         line(console, (wheel.file, "bold underline"))
-        for label, value in _overview(wheel).items():
-            if value:
-                line(console, (f"  {label:9}", "dim"), value)
+        _show_fields(console, _overview(wheel))
         for problem in wheel.problems:
-            line(console, ("  problem  ", "bold red"), problem)
-        if wheel.libraries:
+            line(console, ("  problem   ", "bold red"), problem)
+        for library in sorted(wheel.libraries, key=lambda library: -library.size)[:_MOST_ROWS]:
             console.print()
-            largest = sorted(wheel.libraries, key=lambda library: -library.size)
-            headings = ["library", "size", "CPU", "symbol versions", "GPU code", "needs"]
-            table(console, headings, map(_library_row, largest[:_MOST_ROWS]), right=["size"])
-            _more(console, len(largest))
+            line(console, (library.member, "bold"), f"  {format_size(library.size)}, {library.machine}")
+            _show_fields(console, _library_fields(library))
+        _more(console, len(wheel.libraries))
         if total := sum(wheel.code_sizes.values()):
             console.print()
             rows = [(target, format_size(size), f"{size / total:.0%}") for target, size in wheel.code_sizes.items()]
@@ -51,7 +48,13 @@ def _overview(wheel: "Inspection") -> dict[str, str]:
     }
 
 
-def _library_row(library: LibrarySummary) -> list[str]:
+def _show_fields(console: Console, fields: dict[str, str]) -> None:
+    for label, value in fields.items():
+        if value:
+            line(console, (f"  {label:10}", "dim"), value)
+
+
+def _library_fields(library: LibrarySummary) -> dict[str, str]:
     code = ", ".join(library.code_sizes)
     images = [image for fatbin in library.fatbins for image in fatbin.images]
     notes = sorted({f"PTX {image.version}" for image in images if image.kind == "ptx"})
@@ -60,9 +63,12 @@ def _library_row(library: LibrarySummary) -> list[str]:
     )
     if code:
         code += f" ({', '.join([f'{len(library.fatbins)} fatbin' + 's' * (len(library.fatbins) > 1), *notes])})"
-    versions = ", ".join(f"{kind} {version}" for kind, version in library.symbol_versions.items())
-    shown = "unknown" if library.unreadable else code
-    return [library.member, format_size(library.size), library.machine, versions, shown, ", ".join(library.needed)]
+    return {
+        "GPU code": "unknown" if library.unreadable else code,
+        "versions": ", ".join(f"{kind} {version}" for kind, version in library.symbol_versions.items()),
+        "needs": ", ".join(library.needed),
+        "searches": ", ".join(library.search_paths),
+    }
 
 
 def _more(console: Console, count: int) -> None:

@@ -25,7 +25,7 @@ def digest_of(*parts: object) -> str:
 @functools.cache
 def this_kbuild() -> Builder:
     package = Path(__file__).parents[2]
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".cmake", ".sh"))
+    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h", ".cmake", ".sh"))
     digest = hashlib.sha256()
     for path in files:
         if "templates" not in path.relative_to(package).parts:

@@ -124,7 +124,7 @@ def open_workspace(
         for path in (objects / "ccache", *(folder / name for name in ("tools", "build", "tmp", "out"))):
             path.mkdir(parents=True, exist_ok=True)
         mirror(job.sources, folder / "src")
-        for name in ("Kbuild.cmake", "KbuildProject.cmake", "launch.c", "strip.sh"):
+        for name in ("Kbuild.cmake", "KbuildProject.cmake", "launch.c", "strip.sh", "unit.h"):
             text, copy = (shipped.FOLDER / name).read_bytes(), folder / "tools" / name
             if not copy.exists() or copy.read_bytes() != text:  # A new time would make CMake run again.
                 copy.unlink(missing_ok=True)
