@@ -1,0 +1,99 @@
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+import kbuild
+from kbuild.model.findings import CODES
+from support import make_wheel, sha256
+from support import kbuild as cli
+
+HOSTILE = "acme/[red]x[/red]\x1b[2J\x9b\u202e<a>&\n::error::forged\r##[error]forged :smile:.so"
+
+
+def test_json_contract(tmp_path, cuda):
+    wheel = make_wheel(tmp_path, {"acme/_C.so": cuda("sm_90a compute_120")}, version="1.0+sm80")
+    document = cli("verify", wheel, "--json", code=1).json
+    (report,) = document["wheels"]
+    assert (document["schema_version"], report["file"], report["sha256"]) == (1, wheel.name, sha256(wheel))
+    assert "fleet" not in report
+    assert report["findings"][0].keys() >= {"code", "severity", "member", "message", "fix"}
+    (library,) = cli("inspect", wheel, "--json").json["wheels"][0]["libraries"]
+    assert (library["member"], library["sass"], library["ptx"], library["gfx"]) == ("acme/_C.so", ["90a"], ["120"], [])
+    assert "libcudart.so.13" in library["needed"]
+    assert library["symbol_versions"]["GLIBC"].startswith("2.")
+
+
+def test_one_bad_wheel_does_not_hide_the_others(tmp_path):
+    good, bad = make_wheel(tmp_path), make_wheel(tmp_path, name="bad")
+    bad.write_bytes(b"<html>404</html>")
+    foreign = make_wheel(tmp_path, tag="cp312-cp312-win_amd64")
+    reports = cli("verify", bad, foreign, good, "--json", code=1).json["wheels"]
+    assert [report["verdict"] for report in reports] == ["fail", "unknown", "pass"]
+    cli("verify", foreign, good, code=3)
+    assert [each["readable"] for each in cli("inspect", bad, good, "--json", code=1).json["wheels"]] == [False, True]
+
+
+@pytest.mark.parametrize("command", [["verify"], ["verify", "--json"], ["inspect"], ["inspect", "--json"], ["diff"]])
+def test_text_from_a_wheel_stays_text(tmp_path, cc, command):
+    wheel = make_wheel(tmp_path, {HOSTILE: cc(flags="-z execstack")})
+    others = [make_wheel(tmp_path / "new")] if command == ["diff"] else []
+    said = cli(*command, wheel, *others, env={"GITHUB_ACTIONS": "true"}, code=None).text
+    assert "[red]x[/red]" in said
+    assert ":smile:" in said
+    assert not re.search(r"[\x1b\x9b\u202e\r]|##\[", said)
+    commands = re.findall(r"(?m)^\s*::.*", said)
+    assert [line.startswith("::error title=kbuild exec-stack::") for line in commands] == [True] * (
+        command[0] == "verify"
+    )
+
+
+def test_junit(tmp_path, cc):
+    bad = make_wheel(tmp_path, {HOSTILE: cc(flags="-z execstack"), "acme/b.so": cc(flags="-Wl,-rpath,/x")})
+    unknown = make_wheel(tmp_path, tag="py3-none-macosx_11_0_arm64")
+    cli("verify", bad, unknown, "--allow", "rpath-leak", "--junit", tmp_path / "out/junit.xml", code=1)
+    root = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
+    counts = [root.get(name) for name in ("tests", "failures", "errors", "skipped")]
+    assert counts == [str(len(CODES) + 1), "1", "1", "1"]
+    assert "<a>&" in root.find(".//testcase[@name='exec-stack']/failure").text
+
+
+@pytest.fixture
+def changes(tmp_path):
+    def diff(old, new, old_wheel=None, new_wheel=None):
+        paths = (
+            make_wheel(tmp_path / "a", old, **(old_wheel or {})),
+            make_wheel(tmp_path / "b", new, **(new_wheel or {})),
+        )
+        report = kbuild.diff(*paths)
+        cli("diff", *paths, code=int(report.lost))
+        return {(each.change, each.name, each.loss) for each in report.changes if each.name != "the wheel"}
+
+    return diff
+
+
+def test_diff_of_gpu_code(cuda, changes):
+    both, one = cuda("sm_80 sm_90a"), cuda("sm_80")
+    assert ("lost", "sm_90a", True) in changes({"acme/_C.so": both}, {"acme/_C.so": one})
+    assert not any(loss for *_, loss in changes({"acme/_C.so": one}, {"acme/_C.so": both}))
+    assert ("lost", "sm_90a in acme/b.so", True) in changes(
+        {"acme/a.so": both, "acme/b.so": both}, {"acme/a.so": both, "acme/b.so": one}
+    )
+    assert ("lost", "sm_90", False) in changes({"acme/_C.so": cuda("sm_90")}, {"acme/_C.so": cuda("sm_90a")})
+
+
+def test_diff_of_files(cc, changes):
+    old = {"acme.libs/libz-0123abcd.so.1.2": cc(), "acme/_C.cpython-311-x86_64-linux-gnu.so": cc(), "acme/a.py": b""}
+    new = {"acme.libs/libz-fedc3210.so.1.3": cc(), "acme/_C.abi3.so": cc(), "acme/b.py": b""}
+    assert changes(old, new, None, {"version": "2.0"}) == {("lost", "acme/a.py", True), ("gained", "acme/b.py", False)}
+    assert ("lost", "acme/_C.so", True) in changes({"acme/_C.so": cc()}, {})
+
+
+def test_diff_of_floors_and_size(cc, changes):
+    old = {"acme/_C.so": cc("int puts(); int f() { return puts(0); }")}
+    new = {"acme/_C.so": cc("int getrandom(); char pad[99999] = {1}; int f() { return getrandom(); }")}
+    assert changes(old, new) == {("raised", "GLIBC", False), ("grew", "acme/_C.so", False)}
+    raised = changes(
+        old, new, {"tag": "py3-none-manylinux2014_x86_64", "requires": ["torch>=2.10"]}, {"requires": ["torch>=2.11"]}
+    )
+    assert raised >= {("raised", "GLIBC", True), ("raised", "glibc of the tag", True), ("raised", "torch", True)}
