@@ -3,6 +3,8 @@
 import errno
 from collections.abc import Iterable
 
+DISK_FULL = "the disk is full: free some space, with `kbuild cache prune` for instance"
+
 
 class KbuildError(Exception):
     """Says what happened, where, and what to do. `output` is a tool's own words."""
@@ -27,7 +29,7 @@ class FailedError(KbuildError):
     @staticmethod
     def of(error: OSError) -> "FailedError":
         fixes = {
-            errno.ENOSPC: "the disk is full: free some space, with `kbuild cache prune` for instance",
+            errno.ENOSPC: DISK_FULL,
             errno.EDQUOT: "the disk quota is used up: free some space, or move the cache with KBUILD_CACHE_DIR",
         }
         fix = fixes.get(error.errno or 0, "check that path and its permissions. KBUILD_CACHE_DIR moves the cache")

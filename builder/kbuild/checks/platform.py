@@ -78,7 +78,9 @@ def _against_policy(subject: Subject, library: Library, policy: Policy) -> Itera
             demangle(sorted(symbol.name for symbol in library.imports if symbol.version in versions)),
         )
     for name in policy.forbidden.keys() & library.needed:
-        if used := sorted({symbol.name for symbol in library.imports}.intersection(policy.forbidden[name])):
+        if used := sorted(
+            {symbol.name for symbol in library.imports if not symbol.weak}.intersection(policy.forbidden[name])
+        ):
             message = f"it uses symbols of {name} that {policy.platform} does not promise"
             yield finding("symbol-version", library.member, message, f"link {name} statically.", used)
 

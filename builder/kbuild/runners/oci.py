@@ -70,9 +70,9 @@ class Engine(Runner):
         if self._own_image:
             # The image's compilers come first, and the lock supplies what it lacks.
             mounts += [Mount(Path(f"{self._toolchain.root}{path}"), path) for path in (PREFIX, BASELINE)]
-            env = self._image_env | {
-                "PATH": f"{self._image_env.get('PATH', '/usr/local/bin:/usr/bin:/bin')}:{PREFIX}/bin"
-            }
+            path = f"{self._image_env.get('PATH', '/usr/local/bin:/usr/bin:/bin')}:{PREFIX}/bin"
+            # Named, CMake takes them from PATH. Otherwise it would look in the lock's prefix first.
+            env = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc", **self._image_env, "PATH": path}
         # Engines add variables of their own, and proxy passwords from the client's settings: `env -i` drops them.
         variables = [f"{name}={value}" for name, value in (env | sandbox.env).items()]
         inside = [f"--entrypoint={self.tool('env')}", self.image, "-i", *variables, *self.tethered(argv, interactive)]

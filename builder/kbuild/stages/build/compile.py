@@ -49,7 +49,7 @@ def compile_cell(workspace: Workspace, budget: Budget, notify: Listener) -> list
         if not _OUT_OF_MEMORY.search(output) and result.code not in (-9, 137):
             raise FailedError(
                 f"{name} did not compile" if source else "the build failed",
-                fix=fix_for(output, "mend the first error above"),
+                fix=fix_for(workspace, output),
                 output=workspace.as_users_paths(output),
             )
         if not budget.shrink(limits, threaded=any(file.threads > 1 for file in attempt)):

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import shutil
 from pathlib import Path, PurePosixPath
 
-from kbuild.errors import FailedError
+from kbuild.errors import DISK_FULL, FailedError
 from kbuild.model import sandbox as paths
 from kbuild.model.cells import known_families
 from kbuild.model.versions import numbers
@@ -16,6 +17,7 @@ from kbuild.system.files import remove_tree, write_atomic
 BUILD_ID_MARK = hashlib.sha256(b"kbuild build id").digest()[:20]
 # Ninja follows edits to these by itself. CMake might have read any other file.
 _NOT_FOR_CMAKE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl", ".inc", ".py", ".pyi", ".md"}
+_ROOM_TO_COMPILE = 128 << 20
 _HOST_SETTINGS = ("CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
 
@@ -98,18 +100,20 @@ def configure(workspace: Workspace) -> None:
             raise FailedError(
                 "CMake could not configure the project",
                 where=workspace.job.project.folder / "CMakeLists.txt",
-                fix=fix_for(output, "mend the first error above"),
+                fix=fix_for(workspace, output),
                 output=workspace.as_users_paths(output),
             )
     write_atomic(mark, configuration_key(workspace).encode())
 
 
-def fix_for(output: str, otherwise: str) -> str:
+def fix_for(workspace: Workspace, output: str) -> str:
     """The usual causes of a failure in the sandbox."""
+    # nvcc can fail without a word when it cannot write, and removes its temporary files as it goes.
+    if "No space left on device" in output or shutil.disk_usage(workspace.folder).free < _ROOM_TO_COMPILE:
+        return DISK_FULL
     offline = "the build has no network: list the package in build.headers, or add its files to the project"
     unstable = 'that is torch\'s C++ API: use torch/csrc/stable, or set build.abi = "classic"'
     causes = {
-        "No space left on device": "the disk is full: free some space, with `kbuild cache prune` for instance",
         "Read-only file system": "the sources are read-only: write generated files under CMAKE_BINARY_DIR",
         "resolve host": offline,
         "could not find git": offline,
@@ -119,7 +123,7 @@ def fix_for(output: str, otherwise: str) -> str:
         "Cannot find source file": "the build sees only the recipe's project.include, and no hidden files",
         "No such file or directory": "list your own files in project.include, and others' packages in build.headers",
     }
-    return next((fix for sign, fix in causes.items() if sign in output), otherwise)
+    return next((fix for sign, fix in causes.items() if sign in output), "mend the first error above")
 
 
 def cmake_table(workspace: Workspace, name: str) -> dict[str, tuple[str, ...]]:

@@ -1,0 +1,156 @@
+"""The same bytes from the same inputs, other bytes from others, and no more work than that takes."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import KBUILD, ROOT, append, build, commit_all, compiled, git, kbuild, manifest_of, replace
+
+pytestmark = pytest.mark.toolchain
+# With no external definition, nvcc would name its symbols after the process id.
+ONLY_INTERNAL = """
+namespace {
+__global__ void hidden() {}
+volatile int never;
+struct Start { Start() { if (never) hidden<<<1, 1>>>(); } } start;
+}
+extern const char* const stamp;
+"""
+
+
+def test_nothing_but_the_inputs_changes_the_bytes(project, tmp_path, cold_cache):
+    append(project / "kernels/internal.cu", ONLY_INTERNAL)
+    append(project / "kernels/binding.cpp", "__attribute__((used)) static char when[] = __DATE__ __TIME__ __FILE__;")
+    first = build(project, "--jobs", 1, sm=80)
+
+    moved = Path(
+        shutil.copytree(project, tmp_path / "else, where" / "é", ignore=shutil.ignore_patterns(".kbuild", "dist"))
+    )
+    commit_all(moved)
+    for path in moved.rglob("*"):
+        os.utime(path, (2_000_000_000, 2_000_000_000))
+        path.chmod(path.stat().st_mode & 0o700)
+    cold_cache()
+    env = {"TZ": "Asia/Tokyo", "LC_ALL": "tr_TR.UTF-8", "CFLAGS": "-O0", "CXXFLAGS": "-O0", "NVCC_APPEND_FLAGS": "-G"}
+    second = build(
+        moved, "--jobs", 3, "--nvcc-threads", 2, "--out", "o", env=env | {"SOURCE_DATE_EPOCH": 5}, umask=0o077, sm=80
+    )
+    assert len(compiled(second)) == 3
+    assert max(file["threads"] for file in second["files"]) == 2
+    assert second["sha256"] == first["sha256"]
+    assert manifest_of(second)["tests"] == manifest_of(first)["tests"]
+
+
+def test_only_what_changed_is_compiled(project, cold_cache):
+    append(
+        project / "kernels/other.cu",
+        '#if __CUDA_ARCH__ == 800\n#include "ampere.h"\n#endif\n__global__ void k(int* x) {\n#ifdef VALUE\n*x = VALUE;\n#endif\n}',
+    )
+    append(project / "kernels/ampere.h", "#define VALUE 1")
+    hashes = [build(project, sm=80)["sha256"]]
+
+    def rebuild(*args):
+        cell = build(project, *args, sm=80)
+        assert cell["sha256"] not in hashes
+        hashes.append(cell["sha256"])
+        return compiled(cell)
+
+    def library(cell):
+        return next(member["sha256"] for member in manifest_of(cell)["members"] if member["path"].endswith(".so"))
+
+    os.utime(project / "kernels/binding.cpp")
+    before = build(project, sm=80)
+    assert (before["status"], before["sha256"]) == ("cached", hashes[0])
+    before_library = library(before)
+
+    # The same size and the same time: only the content tells. And only one architecture's pass sees it.
+    times = (project / "kernels/ampere.h").stat()
+    replace(project / "kernels/ampere.h", "1", "2")
+    os.utime(project / "kernels/ampere.h", ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert rebuild() == ["kernels/other.cu"]
+    assert library(build(project, sm=80)) != before_library
+
+    replace(project / "kernels/scale_add.cu", "256", "128")
+    assert rebuild() == ["kernels/scale_add.cu"]
+    append(project / "python/demo/__init__.py", "# edited")
+    assert rebuild() == []
+    append(project / "CMakeLists.txt", "# edited")
+    assert rebuild() == []
+    assert len(rebuild("--env", "CUDAFLAGS=-lineinfo")) == 3
+
+    append(project / "tests/test_more.py", "")
+    again = build(project, sm=80)
+    assert (again["status"], again["sha256"]) == ("cached", hashes[-2])
+    assert build(project, "--no-cache", sm=80)["sha256"] == hashes[-2]
+
+
+def test_an_edited_cmake_default_takes_effect(project):
+    append(
+        project / "CMakeLists.txt",
+        'option(NAMED "" OFF)\nif(NAMED)\ninstall(FILES CMakeLists.txt DESTINATION demo)\nendif()',
+    )
+    members = len(manifest_of(build(project))["members"])
+    replace(project / "CMakeLists.txt", '"" OFF', '"" ON')
+    assert len(manifest_of(build(project))["members"]) == members + 1
+
+
+def test_a_new_header_that_hides_another_is_seen(project):
+    append(project / "kernels/far/value.h", "")
+    append(project / "kernels/scale_add.cu", '#include "value.h"')
+    append(project / "CMakeLists.txt", "target_include_directories(_C PRIVATE kernels/far)")
+    build(project)
+    append(project / "kernels/value.h", "#error the near one")
+    assert "the near one" in build(project, code=1)["error"]["output"]
+
+
+def test_another_lock_gives_other_bytes(demo, project):
+
+    shutil.copy(ROOT / "recipes/matrix.lock", project / "kbuild.lock")
+    # The other lock's CUDA 12.8 build of torch 2.10, passed off as this recipe's.
+    replace(project / "kbuild.lock", 'version = "2.10.0"\ncuda = "12.8"', 'version = "2.11.0"\ncuda = "13.0"')
+    cell = build(project, "--locked")
+    assert cell["wheel"] == demo["wheel"]
+    assert (cell["status"], len(compiled(cell))) == ("built", 2)
+    assert cell["sha256"] != demo["sha256"]
+
+
+def test_host_files_compile_once_for_all_families(project, cold_cache):
+    cells = kbuild("build", "--json", "--jobs", 4, cwd=project).json["cells"]
+    sources = [source for cell in cells for source in compiled(cell)]
+    assert (sources.count("kernels/binding.cpp"), sources.count("kernels/scale_add.cu")) == (1, 3)
+
+
+def test_a_warm_cache_needs_no_network(demo, project):
+    # A user namespace of its own, whose network has not even loopback.
+    offline = ["unshare", "--user", "--map-current-user", "--net", *KBUILD]
+    assert build(project, "--no-cache", program=offline)["sha256"] == demo["sha256"]
+
+
+def test_reproduce_from_the_recorded_commit(project, tmp_path):
+    commit = commit_all(project)
+    cell = build(project)
+    replace(project / "kernels/scale_add.cu", "256", "128")
+    git(project, "commit", "-qam", "later")
+    shutil.copy(cell["manifest"], tmp_path / "kept.json")
+    report = kbuild("reproduce", tmp_path / "kept.json", "--json", cwd=project).json
+    assert (report["identical"], report["sources"], report["inputs"]) == (True, f"commit {commit}", [])
+    assert len(compiled(report["build"])) == 2
+
+
+def test_reproduce_says_what_differs(project):
+    cell = build(project)
+    replace(project / "kernels/scale_add.cu", "alpha * x[at] +", "alpha * x[at] -")
+    manifest = manifest_of(cell)
+    manifest["kbuild"]["version"] = "0.0.9"
+    Path(cell["manifest"]).write_text(json.dumps(manifest))
+    result = kbuild("reproduce", cell["path"], "--json", cwd=project, code=1)
+    kbuild_differs, sources_differ = result.json["inputs"]
+    assert "built by 0.0.9" in kbuild_differs
+    assert sources_differ == "sources: kernels/scale_add.cu"
+    sections = {each["member"]: each["sections"] for each in result.json["members"]}["demo/_C.so"]
+    assert ".nv_fatbin" in sections
+    assert ".text" not in sections
+    assert "demo/_C.so differs in" in result.stderr
