@@ -74,7 +74,8 @@ def bare(project: Path, state: Path, env: dict[str, str]) -> float:
     configure = [
         word.replace("/build/cmake", "/build/bare") for word in shlex.split(logged[1]) if "LAUNCHER" not in word
     ]
-    script = f"TIMEFORMAT=%R; {{ time {{ {shlex.join(configure)} && ninja -C bare -j{JOBS} install; }} >&3 2>&3; }} 2>&1 3>/dev/null"
+    commands = f"{shlex.join(configure)} && ninja -C bare -j{JOBS} install"
+    script = f"TIMEFORMAT=%R; {{ time {{ {commands}; }} >/dev/null 2>&1; }} 2>&1"
     return float(timed([KBUILD, "shell", "--sm", "90", "--", "bash", "-ec", script], project, env)[1])
 
 

@@ -63,9 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     paths = [fetch(wheel) for wheel in WHEELS]
-    print(
-        f"{'':14}{'MB':>6}{'floor CPU':>11}{'verify CPU':>12}{'ratio':>7}{'wall':>7}{'peak MB':>9}{'auditwheel CPU':>16}"
-    )
+    print("                  MB  floor CPU  verify CPU  ratio   wall  peak MB  auditwheel CPU")
     audits = {path: measure(sys.executable, "-m", "auditwheel", "show", path).cpu for path in paths}
     for name, chosen in [*((path.name.partition("-")[0], [path]) for path in paths), ("all at once", paths)]:
         pairs = [
@@ -74,7 +72,8 @@ def main() -> None:
         floor, ours = (median(list(column)) for column in zip(*pairs, strict=True))
         print(
             f"{name:14}{sum(path.stat().st_size for path in chosen) / 1e6:6.0f}{floor.cpu:11.2f}{ours.cpu:12.2f}"
-            f"{ours.cpu / floor.cpu:7.2f}{ours.wall:7.2f}{ours.megabytes:9.0f}{sum(map(audits.__getitem__, chosen)):16.2f}"
+            f"{ours.cpu / floor.cpu:7.2f}{ours.wall:7.2f}{ours.megabytes:9.0f}"
+            f"{sum(audits[path] for path in chosen):16.2f}"
         )
     print(f"kbuild --help: {median([measure(KBUILD, '--help') for _ in range(21)]).wall:.3f} s")
 

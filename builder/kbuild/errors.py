@@ -32,7 +32,7 @@ class FailedError(KbuildError):
             errno.ENOSPC: DISK_FULL,
             errno.EDQUOT: "the disk quota is used up: free some space, or move the cache with KBUILD_CACHE_DIR",
         }
-        fix = fixes.get(error.errno or 0, "check that path and its permissions. KBUILD_CACHE_DIR moves the cache")
+        fix = fixes.get(error.errno or 0, "check that path and its permissions")
         return FailedError(error.strerror or str(error), where=error.filename or "", fix=fix)
 
 

@@ -1,7 +1,6 @@
 """Kills, full disks, damaged caches and builds side by side."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import KBUILD, append, build, compiled, kbuild, processes_with, replace, sha256, unavailable, wait_for
+from support import KBUILD, append, build, compiled, kbuild, processes_with, sha256, unavailable, wait_for
 
 pytestmark = pytest.mark.toolchain
 
@@ -162,13 +161,21 @@ def memory_limit(limit):
         group.rmdir()
 
 
-# About 450 MB in the compiler.
-HUNGRY = "#include <utility>\ntemplate <int> struct S{0} {{}};\ntemplate <int... I> int f{0}(std::integer_sequence<int, I...>) {{ int a[] = {{int(sizeof(S{0}<I>))...}}; return a[0]; }}\nint g{0}() {{ return f{0}(std::make_integer_sequence<int, 150000>()); }}"
+# Hundreds of megabytes in the compiler.
+HUNGRY = """
+#include <utility>
+template <int> struct S {};
+template <int... I> static int f(std::integer_sequence<int, I...>) {
+  int sizes[] = {int(sizeof(S<I>))...};
+  return sizes[0];
+}
+static int used = f(std::make_integer_sequence<int, 150000>());
+"""
 
 
 def test_a_compiler_killed_for_memory(project, cold_cache):
     for name in "ab":
-        append(project / f"kernels/{name}.cpp", HUNGRY.format(name))
+        append(project / f"kernels/{name}.cpp", HUNGRY)
     peak = max(file["peak_memory"] for file in build(project)["files"])
     assert peak > 300 << 20
 

@@ -46,9 +46,9 @@ def test_nothing_but_the_inputs_changes_the_bytes(project, tmp_path, cold_cache)
 
 def test_only_what_changed_is_compiled(project, cold_cache):
     append(
-        project / "kernels/other.cu",
-        '#if __CUDA_ARCH__ == 800\n#include "ampere.h"\n#endif\n__global__ void k(int* x) {\n#ifdef VALUE\n*x = VALUE;\n#endif\n}',
+        project / "kernels/other.cu", '#if __CUDA_ARCH__ == 800\n#include "ampere.h"\n#else\n#define VALUE 0\n#endif'
     )
+    append(project / "kernels/other.cu", "__global__ void k(int* x) { *x = VALUE; }")
     append(project / "kernels/ampere.h", "#define VALUE 1")
     hashes = [build(project, sm=80)["sha256"]]
 
@@ -79,6 +79,8 @@ def test_only_what_changed_is_compiled(project, cold_cache):
     assert rebuild() == []
     append(project / "CMakeLists.txt", "# edited")
     assert rebuild() == []
+    append(project / "kernels/unheard_of.h", "")
+    assert rebuild() == []
     assert len(rebuild("--env", "CUDAFLAGS=-lineinfo")) == 3
 
     append(project / "tests/test_more.py", "")
@@ -97,13 +99,32 @@ def test_an_edited_cmake_default_takes_effect(project):
     assert len(manifest_of(build(project))["members"]) == members + 1
 
 
-def test_a_new_header_that_hides_another_is_seen(project):
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("value.h", '#include "value.h"'),
+        ("errno.h", '#include "errno.h"'),
+        ("optional.h2", '#if __has_include("optional.h2")\n#include "optional.h2"\n#endif'),
+    ],
+    ids=["hides-ours", "hides-the-toolchains", "has-include"],
+)
+def test_a_new_header_that_an_unchanged_source_would_find(project, name, use):
     append(project / "kernels/far/value.h", "")
-    append(project / "kernels/scale_add.cu", '#include "value.h"')
+    append(project / "kernels/scale_add.cu", use)
     append(project / "CMakeLists.txt", "target_include_directories(_C PRIVATE kernels/far)")
     build(project)
-    append(project / "kernels/value.h", "#error the near one")
-    assert "the near one" in build(project, code=1)["error"]["output"]
+    append(project / "kernels" / name, "#error the new one")
+    assert "the new one" in build(project, code=1)["error"]["output"]
+
+
+def test_a_source_that_cmake_itself_reads(project):
+    append(project / "python/demo/tile.py", "64")
+    append(project / "CMakeLists.txt", "file(STRINGS python/demo/tile.py tile)")
+    append(project / "CMakeLists.txt", "target_compile_definitions(_C PRIVATE TILE=${tile})")
+    append(project / "kernels/scale_add.cu", 'static_assert(TILE == 64, "the new tile");')
+    build(project)
+    replace(project / "python/demo/tile.py", "64", "32")
+    assert "the new tile" in build(project, code=1)["error"]["output"]
 
 
 def test_another_lock_gives_other_bytes(demo, project):

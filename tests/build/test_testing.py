@@ -10,7 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from support import ROOT, append, build, kbuild, processes_with, read_zip, write_zip
+from support import ROOT, append, build, kbuild, make_wheel, processes_with, read_zip, replace
 
 PREAMBLE = "import os, signal, subprocess, sys, time, pytest\npytestmark = [pytest.mark.cpu, pytest.mark.smoke]\n"
 
@@ -67,6 +67,7 @@ def test_it():
     [
         ("assert False", "test_it failed"),
         ("os.kill(os.getpid(), signal.SIGSEGV)", "crashed in test_scale_add.py::test_it: Segmentation fault"),
+        ("pytest.exit('', returncode=0)", "after 1 of 2 tests"),
         ("os._exit(0)", "with exit code 0, before the suite did"),
         ("sys.modules['demo'].__file__ = __file__", "not from the wheel"),
         ("import demo; open(demo.__file__, 'a').write('#')", "no longer the wheel's file"),
@@ -201,3 +202,29 @@ def test_guard_asks_another_process_for_cudas_order(guard, fake_gpus, sandboxed,
     assert guard(env | {"CUDA_VISIBLE_DEVICES": "0"}) == ""
     assert int((tmp_path / "initialised").read_text()) != os.getpid()
     assert "ImportError" in guard(env | {"CUDA_VISIBLE_DEVICES": "1"})
+
+
+def test_downloads_for_the_tests_leave_the_shared_torch_alone(tested, project, tmp_path):
+    make_wheel(tmp_path / "index", {"nvidia/extra.py": b""}, name="extra", tag="py3-none-any", requires=["sympy"])
+    make_wheel(tmp_path / "index", name="older", tag="py3-none-any", requires=["sympy<1"])
+    make_wheel(tmp_path / "index", name="sympy", version="0.1", tag="py3-none-any")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "index"}
+    shared = Path(next(tested.python.parents[1].glob("lib/*/site-packages/torch.pth")).read_text())
+    append(project / "kbuild.toml", "[tests]\nrequires = ['extra']")
+    source = "def test_it(): import nvidia.extra, sympy; assert sympy.__version__ > '1'"
+    assert tested(source, "--fresh-torch", env=env)["torch_source"] == "locked"
+    assert not (shared / "nvidia/extra.py").exists()
+
+    replace(project / "kbuild.toml", "extra", "older")
+    next(project.glob("dist/*.receipt.json")).unlink()
+    assert "older cannot be installed" in tested(source, "--fresh-torch", env=env, code=3)["message"]
+    assert (shared / "sympy/core").exists()
+
+
+def test_a_receipt_goes_with_the_bytes_that_it_speaks_for(tested, project):
+    tested("def test_it(): assert True")
+    build(project)
+    assert len(list(project.glob("dist/*.receipt.json"))) == 1
+    append(project / "python/demo/__init__.py", "# edited")
+    build(project)
+    assert not list(project.glob("dist/*.receipt.json"))

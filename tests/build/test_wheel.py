@@ -11,6 +11,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from kbuild.host.gpus import host_gpus
 from support import PROJECTS, ROOT, append, build, commit_all, kbuild, manifest_of, read_zip, replace, sha256
 
 pytestmark = pytest.mark.toolchain
@@ -61,7 +62,7 @@ def test_the_kernel_librarys_cpu_suite(tmp_path, torch_python):
 
 @pytest.mark.gpu
 def test_the_kernel_librarys_gpu_suite(tmp_path):
-    if not kbuild("plan", "--sm", "auto", cwd=ROOT, code=None).returncode == 0:
+    if not host_gpus().visible:
         pytest.skip("needs an NVIDIA GPU")
     cell = build(ROOT, "--locked", "--out", tmp_path, sm="auto")
     assert kbuild("test", cell["path"], "--suite", "bounded", "--json").json["receipt"]["qualifies"]
@@ -74,7 +75,7 @@ def test_sources_for_some_gpus(project):
     append(project / "kernels/binding.cpp", "#if !defined(HAVE_ADA) || defined(HAVE_120)\n#error\n#endif")
     append(
         project / "CMakeLists.txt",
-        "kbuild_sources(_C FAMILIES 90 SOURCES kernels/hopper/*.cu)\n"
+        "kbuild_sources(_C FAMILIES 90 SOURCES kernels/hopper/**/*.cu)\n"
         "kbuild_sources(_C SM 89 sm_90 DEFINE HAVE_ADA SOURCES kernels/ada.cu)\n"
         "kbuild_sources(_C SM 120 DEFINE HAVE_120 SOURCES kernels/blackwell.cu)",
     )
@@ -100,11 +101,21 @@ STRAY = "add_library(stray SHARED kernels/scale_add.cu)\ninstall(TARGETS stray D
     [
         ("CMakeLists.txt", NEWEST_LIBSTDCXX, "symbol-version", "basic_ostringstream"),
         ("CMakeLists.txt", "set_target_properties(_C PROPERTIES OUTPUT_NAME other)", "missing-file", "demo/_C.so"),
-        ("CMakeLists.txt", "target_link_options(_C PRIVATE -Wl,--no-as-needed -lzstd -L/opt/kbuild/lib)", "undeclared-library", "libzstd"),
-        ("CMakeLists.txt", STRAY + "set_target_properties(stray PROPERTIES CUDA_ARCHITECTURES 80-real)", "partial-sm", "kernels/scale_add.cu lacks sm_90"),
+        (
+            "CMakeLists.txt",
+            "target_link_options(_C PRIVATE -Wl,--no-as-needed -lzstd -L/opt/kbuild/lib)",
+            "undeclared-library",
+            "libzstd",
+        ),
+        (
+            "CMakeLists.txt",
+            STRAY + "set_target_properties(stray PROPERTIES CUDA_ARCHITECTURES 80-real)",
+            "partial-sm",
+            "kernels/scale_add.cu lacks sm_90",
+        ),
         ("kbuild.toml", "", "size-cap", "1.0 kB"),
     ],
-)  # fmt: skip
+)
 def test_the_gate_leaves_nothing(project, file, text, code, said):
     append(project / file, text)
     if code == "size-cap":
@@ -143,9 +154,14 @@ def test_a_waiver_travels_in_the_wheel(project):
         ("kernels/binding.cpp", "#include <cutlass/cutlass.h>", "build.headers"),
         ("CMakeLists.txt", "kbuild_sources(_C FAMILIES 91 SOURCES kernels/*.cu)", "no family '91'"),
         ("CMakeLists.txt", "kbuild_sources(_C SOURCES typo/*.cu)", "No file matches typo/*.cu"),
-        ("CMakeLists.txt", 'install(CODE "file(CREATE_LINK /etc/passwd \\${CMAKE_INSTALL_PREFIX}/x SYMBOLIC)")', "not a file of its own"),
+        ("CMakeLists.txt", "kbuild_sources(_C SOURCES **/kernels/*.cu)", "** can only be the last folder"),
+        (
+            "CMakeLists.txt",
+            'install(CODE "file(CREATE_LINK /etc/passwd \\${CMAKE_INSTALL_PREFIX}/x SYMBOLIC)")',
+            "not a file of its own",
+        ),
     ],
-)  # fmt: skip
+)
 def test_failures_say_why(project, file, text, said):
     append(project / file, text)
     cell = build(project, code=1)

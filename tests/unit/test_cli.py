@@ -95,6 +95,7 @@ def test_pip_is_told_what_to_use_instead(flags):
         (b"# coding: utf-8\nimport a\n", b"# coding: utf-8\n@import a\n"),
         (b'"""Doc\n"""\nfrom __future__ import annotations', b'"""Doc\n"""\nfrom __future__ import annotations\n@'),
         (b"\xef\xbb\xbfimport a", b"@import a"),
+        (b"# _kbuild_guard\nimport a", b"# _kbuild_guard\n@import a"),
         (b"from ._kbuild_guard import load_library", b"from ._kbuild_guard import load_library"),
     ],
 )

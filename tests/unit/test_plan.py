@@ -75,6 +75,8 @@ def test_classic_abi_has_a_wheel_for_each_point(project):
         ("", {"sm": "h10"}, "did you mean 'h100'"),
         ("", {"sm": ""}, "not an SM family"),
         ("", {"cuda": "12.8"}, "no cuda 12.8"),
+        ("", {"torch": "9.9"}, "no torch 9.9"),
+        ("[matrix]\ncuda = '11.8'", {}, "CUDA 12.0 or later"),
         ("", {"cell": "nothing*"}, "no cell's id matches"),
     ],
 )

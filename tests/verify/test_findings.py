@@ -246,7 +246,7 @@ def test_against_the_real_torch(demo, torch_python):
 
 def test_missing_sm(cuda, cc, check):
     clean(check(cuda("sm_90a"), version="1.0+sm90"))
-    clean(check(cuda("sm_80"), sm=["L40S"]))
+    clean(check(cuda("sm_80"), sm="80,L40S"))
     only(check(cuda("sm_80"), version="1.0+sm90"), "missing-sm", "sm_90", "sm_80")
     only(check(cuda("sm_80 compute_80"), sm=90), "missing-sm")
     only(check(cc(), version="1.0+sm90"), "missing-sm", "no GPU code at all")
@@ -267,7 +267,7 @@ def test_a_fatbin_with_no_source_name_is_named_by_a_kernel(cuda, check, mode):
 
 def test_rpath_leak(cc, check):
     clean(check(cc(flags="-Wl,-rpath,'$ORIGIN/../lib:${ORIGIN}'")))
-    for path, said in (("/home/ci/build", "/home/ci/build"), ("'$ORIGIN:'", "empty"), ("lib", "lib")):
+    for path, said in (("/home/ci/build", "/home/ci/build"), ("'$ORIGIN:'", "empty"), ("''", "empty"), ("lib", "lib")):
         for kind in ("enable", "disable"):
             only(check(cc(flags=f"-Wl,--{kind}-new-dtags,-rpath,{path}")), "rpath-leak", said)
 
@@ -276,6 +276,7 @@ def test_undeclared_library(cc, needing, check):
     only(check(needing("libnuma.so.1")), "undeclared-library", "libnuma.so.1")
     clean(check({"acme/_C.so": needing("libnuma.so.1"), "acme.libs/libnuma.so.1": cc()}))
     clean(check(needing("libtvm_ffi.so"), requires=["apache-tvm-ffi"]))
+    only(check(needing("libyaml-0.so.2"), requires=["pyyaml", "yaml; extra == 'dev'"]), "undeclared-library")
     for name in ("libcuda.so.1", "libcublasLt.so.13", "libtorch_cuda.so", "libgomp.so.1", "libz.so.1"):
         clean(check(needing(name)))
 
@@ -284,6 +285,9 @@ def test_underlinked(cc, needing, check):
     source = "int cuInit(int); int f() { return cuInit(0); }"
     only(check(cc(source)), "underlinked", "cuInit")
     clean(check(needing("libcuda.so.1", source)))
+    defining = cc("int cuInit(int flags) { return flags; }")
+    only(check({"acme/_C.so": cc(source), "acme/libstub.so": defining}), "underlinked")
+    clean(check({"acme/_C.so": needing("libstub.so", source), "acme/libstub.so": defining}))
     clean(check(cc("__attribute__((weak)) " + source)))
 
 
@@ -351,3 +355,16 @@ def test_waivers_stay_visible(cc, check):
     assert check(library, allow=["exec-stack:other/*"]).verdict == "fail"
     with pytest.raises(kbuild.UsageError, match="did you mean 'exec-stack'"):
         check(library, allow=["execstack"])
+
+
+def test_symbols_that_a_policy_forbids_may_be_used_weakly(cc, check):
+    source = "int __cxa_thread_atexit_impl(); int f() { return __cxa_thread_atexit_impl(); }"
+    unversioned = {"before": "cc -shared -x c /dev/null -Wl,-soname,libc.so.6 -o c.so", "flags": "-nostdlib c.so"}
+    tag = "py3-none-manylinux2014_x86_64"
+    only(check(cc(source, **unversioned), tag=tag), "symbol-version", "__cxa_thread_atexit_impl")
+    clean(check(cc("__attribute__((weak)) " + source, **unversioned), tag=tag))
+
+
+def test_a_fatbin_with_no_kernel_is_no_gap(cuda, sandboxed, check):
+    script = "nvcc -Xcompiler=-fPIC -c -arch=sm_90 a.cu; nvcc -Xcompiler=-fPIC -c b.cu; nvcc -shared *.o -o out"
+    clean(check(sandboxed(script, a_cu="__global__ void k() {}", b_cu="int host_only() { return 1; }"), sm=90))

@@ -48,7 +48,7 @@ def test_agrees_with_cuobjdump(tmp_path, cuda, sandboxed):
 
 
 def test_code_from_before_linking_is_kept_apart(tmp_path, sandboxed):
-    script = "nvcc -Xcompiler=-fPIC -rdc=true -c -gencode=arch=compute_80,code=[sm_80,compute_80] a.cu; nvcc -shared -arch=sm_80 a.o -o out"
+    script = "nvcc -Xcompiler=-fPIC -rdc=true -c -arch=sm_80 a.cu; nvcc -shared -arch=sm_80 a.o -o out"
     library = inspect(tmp_path, sandboxed(script, a_cu="__global__ void k() {} void f() { k<<<1, 1>>>(); }"))
     assert (library.sass, library.ptx) == (("80",), ())
 
@@ -180,3 +180,8 @@ def test_fleet_files(tmp_path):
     assert "did you mean 'driver'" in said
     fleet.write_text("[machines]")
     assert "0 machines" in cli("verify", wheel, "--fleet", fleet, code=2).stderr
+
+
+def test_no_waiver_makes_a_failing_machine_pass(cuda, check):
+    fleet = Fleet(machines={"m": Machine(gpu="A100")})
+    assert check(cuda("sm_90a"), fleet=fleet, allow="missing-sm").verdict == "fail"

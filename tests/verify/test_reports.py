@@ -5,8 +5,8 @@ import pytest
 
 import kbuild
 from kbuild.model.findings import CODES
-from support import make_wheel, sha256
 from support import kbuild as cli
+from support import make_wheel, sha256
 
 HOSTILE = "acme/[red]x[/red]\x1b[2J\x9b\u202e<a>&\n::error::forged\r##[error]forged :smile:.so"
 
@@ -97,3 +97,27 @@ def test_diff_of_floors_and_size(cc, changes):
         old, new, {"tag": "py3-none-manylinux2014_x86_64", "requires": ["torch>=2.10"]}, {"requires": ["torch>=2.11"]}
     )
     assert raised >= {("raised", "GLIBC", True), ("raised", "glibc of the tag", True), ("raised", "torch", True)}
+
+
+def test_diff_of_one_source(cuda, changes):
+    old, new = (cuda("sm_80 sm_90a", second, flags="-lineinfo") for second in ("sm_80 sm_90a", "sm_90a"))
+    assert ("lost", "sm_80 in k1.cu of acme/_C.so", True) in changes({"acme/_C.so": old}, {"acme/_C.so": new})
+
+
+@pytest.mark.parametrize(
+    ("new", "lost"),
+    [
+        ({"tag": "py3-none-manylinux_2_28_aarch64"}, "CPU x86_64"),
+        ({"tag": "py3-none-linux_x86_64"}, "tag manylinux"),
+        ({"tag": "cp313-cp313-manylinux_2_28_x86_64"}, "Python 3.6"),
+        ({"requires": ["torch==2.10.0"]}, "torch 2.11"),
+    ],
+)
+def test_diff_of_where_it_installs(changes, new, lost):
+    old = {"requires": ["torch>=2.10"]}
+    assert [name[: len(lost)] for _, name, loss in changes({}, {}, old, old | new) if loss] == [lost]
+
+
+def test_one_json_document_when_the_junit_file_cannot_be_written(tmp_path):
+    wheel = make_wheel(tmp_path)
+    assert "error" in cli("verify", wheel, "--json", "--junit", wheel / "junit.xml", code=1).json

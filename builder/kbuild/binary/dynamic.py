@@ -54,9 +54,7 @@ def read_dynamic(elf: Elf, sections: list[Section]) -> Dynamic:
     return Dynamic(
         soname=text[tags[_SONAME]] if _SONAME in tags else "",
         needed=tuple(text[value] for tag, value in entries if tag == _NEEDED),
-        search_paths=tuple(
-            path for tag in (_RPATH, _RUNPATH) if tag in tags and text[tags[tag]] for path in text[tags[tag]].split(":")
-        ),
+        search_paths=tuple(path for tag in (_RPATH, _RUNPATH) if tag in tags for path in text[tags[tag]].split(":")),
         version_needs={library: tuple(names) for library, names in by_library.items()},
         imports=tuple(
             Symbol(text[name], versions.get(version_of.get(index, 0), ""), weak) for index, name, weak in undefined

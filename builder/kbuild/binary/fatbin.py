@@ -60,16 +60,25 @@ class FatbinReader:
         end = offset + 16 + int.from_bytes(header[8:], "little")
         if not header.startswith(MAGIC) or end > limit:
             raise Malformed(f"no fatbin of a known layout at offset {offset:#x}")
-        images, source, kernel, position = [], "", None, offset + 16
+        images, source, names, position = [], "", None, offset + 16
         while position < end:
             self._count()
             image, name, payload = self._entry(position, end)
             images.append(image)
             source = source or name
             position += image.size
-            if not source and kernel is None and image.kind == "sass":
-                kernel = self._first_kernel(image, payload, position)
-        fatbin = Fatbin(offset=offset, source=source, kernel=kernel or "", images=tuple(images))
+            if names is None and image.kind == "sass":
+                names = self._head(image, payload, position)
+        # A cubin begins with its section names, and each kernel has a section. Its symbols' names follow.
+        kernel = _KERNEL_SECTION.search(names or b"")
+        fatbin = Fatbin(
+            offset=offset,
+            source=source,
+            kernel=kernel[1].decode() if kernel else "",
+            # Only one cubin was looked at, and another architecture's might have kernels.
+            empty=not kernel and (names or b"").count(b"\0.shstrtab\0") > 1 and len({i.arch for i in images}) == 1,
+            images=tuple(images),
+        )
         return fatbin, self._stream.skip_zeros(end, limit)
 
     def _entry(self, offset: int, end: int) -> tuple[Image, str, int]:
@@ -93,13 +102,10 @@ class FatbinReader:
         )
         return image, name.decode(errors="replace").strip(), offset + header_size
 
-    def _first_kernel(self, image: Image, start: int, end: int) -> str:
-        """A cubin begins with its section names, and each kernel has a section."""
+    def _head(self, image: Image, start: int, end: int) -> bytes:
         # zstd gives nothing until it has a whole block, of up to 128 KiB.
         wanted = (132 << 10) if image.compression == "zstd" else 2048
         try:
-            head = inflate_head(self._stream.read(start, min(wanted, end - start)), image.compression, 2048)
-        except Malformed:  # The name is only a label.
-            return ""
-        match = _KERNEL_SECTION.search(head)
-        return match[1].decode() if match else ""
+            return inflate_head(self._stream.read(start, min(wanted, end - start)), image.compression, 2048)
+        except Malformed:  # It is read only for a label.
+            return b""

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 
-CHUNK = 512 << 10
+CHUNK = 256 << 10  # Larger ones fragment the heap, by tens of megabytes over a wheel like torch's.
 _MOST_KEPT = 10 << 20
 _MOST_PASSES = 8
 

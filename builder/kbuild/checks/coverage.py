@@ -36,7 +36,10 @@ def coverage(subject: Subject, library: Library, gpu: Gpu) -> Coverage:
     images, gaps, declared = [], [], 0
     listed = subject.facts.stamp.source_archs if subject.facts.stamp else {}
     for fatbin in fatbins_for(library, gpu):
-        if image := _best_image(fatbin, gpu):
+        image = _best_image(fatbin, gpu)
+        if fatbin.empty and (image is None or image.kind == "ptx"):
+            continue  # Nothing in it is ever launched.
+        if image:
             images.append(image)
         elif fatbin.source in listed and set(listed[fatbin.source]) <= set(fatbin.archs("sass")):
             declared += 1

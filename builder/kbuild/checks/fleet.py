@@ -39,7 +39,6 @@ class Reason(Struct, frozen=True):
 class Judgement(Struct, frozen=True):
     fits: dict[str, Fit]
     findings: list[Finding]
-    unfit: bool  # A machine fails for a cause that has no finding, and so no waiver.
 
 
 def judge(subject: Subject) -> Judgement:
@@ -66,7 +65,7 @@ def judge(subject: Subject) -> Judgement:
         for reason, names in affected.items()
         if reason.code
     ]
-    return Judgement(fits, findings, any(reason.status == "fails" and not reason.code for reason in affected))
+    return Judgement(fits, findings)
 
 
 def _worst(reasons: list[Reason]) -> Status:
@@ -87,10 +86,10 @@ def _installs(subject: Subject, machine: Machine) -> Iterator[Reason]:
         if floor > numbers(machine.glibc):
             yield Reason("fails", "glibc", f"{asker} needs {'.'.join(map(str, floor))}, not {machine.glibc}")
     if machine.python:
-        yield from _python(subject, machine.python)
+        yield from python_reasons(subject, machine.python)
 
 
-def _python(subject: Subject, python: str) -> Iterator[Reason]:
+def python_reasons(subject: Subject, python: str) -> Iterator[Reason]:
     version = numbers(python)
     interpreter = f"cp3{version[1]}"
     abi = interpreter + ("t" if python.endswith("t") else "m" if version < (3, 8) else "")
@@ -101,13 +100,13 @@ def _python(subject: Subject, python: str) -> Iterator[Reason]:
         return
     required = subject.facts.metadata.requires_python if subject.facts.metadata else ""
     try:
-        if not _admits(SpecifierSet(required), python.removesuffix("t")):
+        if not admits(SpecifierSet(required), python.removesuffix("t")):
             yield Reason("fails", "Python", f"the wheel requires {required}, not {python}")
     except InvalidSpecifier:
         yield Reason("unknown", "Python", f"the requirement {required} cannot be read")
 
 
-def _admits(specifier: SpecifierSet, version: str) -> bool:
+def admits(specifier: SpecifierSet, version: str) -> bool:
     """A machine's '3.12' stands for some 3.12.x, and a torch with no label for some build of it."""
     public, plus, label = version.partition("+")
     if not label:
@@ -126,7 +125,7 @@ def _torch(subject: Subject, machine: Machine) -> Iterator[Reason]:
     specifier = subject.torch_specifier(machine.python and machine.python.removesuffix("t"))
     labelled = re.search(r"torch([0-9]+\.[0-9]+)", subject.label)
     uses_cpp = any(map(unstable, subject.torch_imports.values()))
-    if specifier is not None and not _admits(specifier, machine.torch):
+    if specifier is not None and not admits(specifier, machine.torch):
         yield Reason("fails", "torch", f"the wheel requires {specifier}, not {machine.torch}")
     elif labelled and uses_cpp and numbers(labelled[1]) != numbers(machine.torch)[:2]:
         yield Reason("fails", "torch", f"the wheel uses the C++ API of {labelled[1]}, not {machine.torch}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from kbuild.binary.demangle import demangle
 from kbuild.checks.coverage import Gpu, built_with, coverage, fatbins_for, gpu_name, may_run_unlisted, needed_runtime
 from kbuild.checks.subject import Subject
@@ -78,7 +80,8 @@ def partial_sm(subject: Subject) -> Iterator[Finding]:
         unserved = [gpu for gpu in served if not any(coverage(subject, each, gpu).images for each in group)]
         for library in group:
             if library.loadable:
-                own: list[Gpu] = [*map(capability_of, library.archs("sass")), *library.archs("gfx")]
+                real = structs.replace(library, fatbins=tuple(each for each in library.fatbins if not each.empty))
+                own: list[Gpu] = [*map(capability_of, real.archs("sass")), *real.archs("gfx")]
                 yield from _gaps(subject, library, [*own, *asked], unserved)
 
 

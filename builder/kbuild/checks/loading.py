@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from kbuild.checks.subject import Subject
-from kbuild.model.binaries import Library
 from kbuild.model.findings import Finding, finding
 from kbuild.model.symbols import DRIVER_SYMBOL, NEVER_BUNDLED
 
@@ -57,7 +56,7 @@ def bundled_runtime(subject: Subject) -> Iterator[Finding]:
 def underlinked(subject: Subject) -> Iterator[Finding]:
     for library in subject.loadable:
         calls = subject.outside_imports(library, DRIVER_SYMBOL)
-        if calls and not _reaches_driver(subject, library):
+        if calls and not any(re.match(r"libcuda[.-]", name) for name in subject.all_needed(library)):
             yield finding(
                 "underlinked",
                 library.member,
@@ -65,12 +64,3 @@ def underlinked(subject: Subject) -> Iterator[Finding]:
                 "get these functions through cudaGetDriverEntryPointByVersion, or link with -lcuda.",
                 calls,
             )
-
-
-def _reaches_driver(subject: Subject, library: Library) -> bool:
-    names, waiting = set(library.needed), list(library.needed)
-    while waiting:
-        if bundled := subject.bundled.get(waiting.pop()):
-            waiting += set(bundled.needed) - names
-            names.update(bundled.needed)
-    return any(re.match(r"libcuda[.-]", name) for name in names)

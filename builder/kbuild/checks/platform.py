@@ -88,7 +88,7 @@ def _against_policy(subject: Subject, library: Library, policy: Policy) -> Itera
 def undeclared_libraries(subject: Subject) -> Iterator[Finding]:
     policy = strictest_policy(subject.platforms)
     system = policy.libraries if policy else system_libraries()
-    required: set[str] = {canonicalize_name(requirement.name) for requirement in subject.requirements}
+    required: set[str] = {canonicalize_name(requirement.name) for requirement in subject.required()}
     for library in subject.loadable:
         missing = [
             name
@@ -112,5 +112,5 @@ def _from_requirement(library: str, required: set[str]) -> bool:
     """By name, since the other wheels are not at hand: libtvm_ffi.so goes with apache-tvm-ffi."""
     stem = canonicalize_name(re.sub(r"^lib|(-[0-9a-f]{6,})?[.\d]*\.so.*$", "", library))
     return bool(stem) and any(
-        f"-{stem}-" in f"-{name}-" or f"{stem}-".startswith(f"{re.sub('^(lib|py)', '', name)}-") for name in required
+        f"-{stem}-" in f"-{name}-" or f"{stem}-".startswith(f"{name.removeprefix('lib')}-") for name in required
     )

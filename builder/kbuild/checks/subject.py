@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from kbuild.model.arch import capability_of, is_arch
-from kbuild.model.binaries import Library, Symbol
+from kbuild.model.binaries import Library
 from kbuild.model.fleet import Machine
 from kbuild.model.gpus import Capability
 from kbuild.model.manifest import ManifestHashes
@@ -83,17 +83,20 @@ class Subject:
                 groups.setdefault(key, []).append(library)
         return list(groups.values())
 
-    @cached_property
-    def _exports(self) -> frozenset[str]:
-        return frozenset().union(*(library.exports for library in self.loadable))
+    def all_needed(self, library: Library) -> set[str]:
+        """What it needs, directly or through the wheel's other libraries."""
+        names, waiting = set(library.needed), list(library.needed)
+        while waiting:
+            if bundled := self.bundled.get(waiting.pop()):
+                waiting += set(bundled.needed) - names
+                names.update(bundled.needed)
+        return names
 
     def outside_imports(self, library: Library, pattern: re.Pattern[str]) -> list[str]:
-        """What it cannot load without, and the wheel does not define."""
-
-        def wanted(symbol: Symbol) -> bool:
-            return not symbol.weak and pattern.match(symbol.name) is not None and symbol.name not in self._exports
-
-        return sorted(symbol.name for symbol in library.imports if wanted(symbol))
+        """What it cannot load without, and none of the wheel's libraries that it needs defines."""
+        names = [symbol.name for symbol in library.imports if not symbol.weak and pattern.match(symbol.name)]
+        inside = [self.bundled[name] for name in self.all_needed(library) if name in self.bundled] if names else []
+        return sorted(name for name in names if not any(name in each.exports for each in inside))
 
     @cached_property
     def torch_imports(self) -> dict[str, list[str]]:
@@ -110,16 +113,20 @@ class Subject:
                 continue
         return parsed
 
-    def torch_specifier(self, python: str | None = None) -> SpecifierSet | None:
-        """What the wheel asks of torch on Linux, or None where it asks for no torch."""
+    def required(self, python: str | None = None) -> list[Requirement]:
+        """The requirements that apply on Linux, with no extra."""
         environment = {"extra": "", "sys_platform": "linux", "platform_system": "Linux"}
         if python:
             environment |= {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python}
         if cpu := next((name for name in ("x86_64", "aarch64") if name in "".join(self.platforms)), None):
             environment["platform_machine"] = cpu
+        return [requirement for requirement in self.requirements if _applies(requirement, environment)]
+
+    def torch_specifier(self, python: str | None = None) -> SpecifierSet | None:
+        """What the wheel asks of torch, or None where it asks for no torch."""
         specifier = None
-        for requirement in self.requirements:
-            if canonicalize_name(requirement.name) == "torch" and _applies(requirement, environment):
+        for requirement in self.required(python):
+            if canonicalize_name(requirement.name) == "torch":
                 specifier = requirement.specifier & (specifier or SpecifierSet())
         return specifier
 

@@ -21,8 +21,12 @@ def command(as_json: bool, junit: Path | None, **request: Any) -> int:
     """Check whether wheels will load and launch. Any wheels."""
     from kbuild.ui import ci, findings, progress
 
-    report = progress.report(kbuild.verify, request, findings.show_verify, as_json, quiet=True)
+    def verify(**given: Any) -> Any:
+        report = kbuild.verify(**given)
+        if junit:  # First, so that a failure to write it is the only document on stdout.
+            ci.write_junit(report, junit)
+        return report
+
+    report = progress.report(verify, request, findings.show_verify, as_json, quiet=True)
     ci.annotate(report, as_json=as_json)
-    if junit:
-        ci.write_junit(report, junit)
     return BY_VERDICT[report.verdict]

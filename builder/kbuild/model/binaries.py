@@ -25,6 +25,7 @@ class Fatbin(Struct, frozen=True, kw_only=True):
     offset: int
     source: str = ""  # Recorded by kbuild, and by nvcc under -lineinfo.
     kernel: str = ""  # One of its kernels, to tell it by where there is no source name.
+    empty: bool = False  # It is known to hold no kernel, as that of a .cu file of host code.
     images: tuple[Image, ...]
 
     def archs(self, kind: str) -> tuple[str, ...]:

@@ -92,6 +92,7 @@ def family_for(text: str, families: dict[str, Family]) -> str | None:
 def plan_cells(recipe: Recipe, selection: Selection) -> list[Cell]:
     """Every selected cell of a resolved recipe, with the axes that its wheels do not depend on collapsed."""
     matrix, stable = recipe.matrix, recipe.build.abi == "stable"
+    _narrow("torch", matrix.torch, selection.torch)
     axes = (
         _narrow("cuda", matrix.cuda, selection.cuda),
         # A stable wheel is compiled against the oldest torch, whichever one was selected.
@@ -162,6 +163,9 @@ def _excluded(recipe: Recipe, point: Exclusion) -> bool:
 
 def _cell(recipe: Recipe, sm: str, families: tuple[str, ...], cuda: str, torch: str, python: str, cpu: str) -> Cell:
     known, supported = known_families(recipe), nvcc_archs(cuda)
+
+    if not supported:
+        raise UsageError(f"kbuild builds with CUDA 12.0 or later, not {cuda}", fix="raise matrix.cuda")
 
     def for_this_nvcc(archs: Iterator[str]) -> tuple[str, ...]:
         old = numbers(cuda) < gpus.FIRST_CUDA_WITH_FAMILY_TARGETS

@@ -1,6 +1,7 @@
 """Shapes of text values that several formats share."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -19,6 +20,15 @@ PythonVersion = Annotated[str, form(r"3\.[1-9][0-9]", "a Python version of 3.10 
 Sha256 = Annotated[str, form(r"[0-9a-f]{64}", "64 lower-case hex digits")]
 FileName = Annotated[str, form(r"[\w][\w.+!-]*", "a file name with no folder")]
 SIZE_PATTERN = r"[0-9]{1,15}(\.[0-9]+)? ?([kKmMgG][iI]?)?[bB]?"
+
+
+Words = str | int | Sequence[str | int]
+
+
+def split(words: Words) -> list[str]:
+    """'80,90' is two."""
+    given = [words] if isinstance(words, str | int) else words
+    return [part.strip() for word in given for part in str(word).replace(";", ",").split(",")]
 
 
 def parse_size(size: str, where: str = "") -> int:

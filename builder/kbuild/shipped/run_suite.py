@@ -29,6 +29,12 @@ class Recorder:
         for suite in ("cpu", "smoke", "bounded", "full"):
             config.addinivalue_line("markers", f"{suite}: part of kbuild's {suite} suite")
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.write("selected", str(len(session.items)))
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self.write("ended", nodeid)
+
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.write("started", nodeid)
 

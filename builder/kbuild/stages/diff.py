@@ -5,24 +5,26 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kbuild.checks.coverage import built_with
-from kbuild.checks.policy import policy_for
+from kbuild.checks.fleet import admits, python_reasons
+from kbuild.checks.policy import policy_for, split_platform
 from kbuild.checks.subject import Subject
 from kbuild.errors import CannotCheckError, FailedError, UsageError
 from kbuild.model import gpus
 from kbuild.model.arch import capability_of, sass_runs_on
 from kbuild.model.binaries import Library, highest_versions
 from kbuild.model.events import Listener, ignore
+from kbuild.model.findings import some
 from kbuild.model.forms import format_size
 from kbuild.model.versions import numbers
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.stages.inspect import describe, target_order
 from kbuild.stages.wheels import for_each_wheel, wheel_paths
 
-Kind = Literal["sm", "library", "file", "floor", "needs", "size"]
+Kind = Literal["sm", "library", "file", "floor", "machines", "needs", "size"]
 _NOTABLE_GROWTH = 1.05
 
 
@@ -60,7 +62,7 @@ def diff(old: str | os.PathLike[str], new: str | os.PathLike[str], *, notify: Li
             raise FailedError(f"{facts.file} is damaged: {facts.archive_problems[0].text}", fix="copy it again")
         if not facts.opened:
             raise CannotCheckError(f"{facts.file} cannot be read: {facts.unreadable[0]}", fix="split the wheel")
-    changes = [*_gpu_code(before, after), *_members(before, after), *_floors(before, after), *_sizes(before, after)]
+    changes = [each for part in (_gpu_code, _members, _floors, _machines, _sizes) for each in part(before, after)]
     return DiffReport(
         old=Side(file=before.file, sha256=before.sha256, size=before.size),
         new=Side(file=after.file, sha256=after.sha256, size=after.size),
@@ -99,7 +101,7 @@ def _gpu_code(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:
         yield Change(kind="sm", change="lost", name=target, loss=not _superseded(target, after))
     for target in sorted(after - before, key=target_order):
         yield Change(kind="sm", change="gained", name=target)
-    # One library can lose an SM that another still has.
+    # One library, or one source, can lose an SM that another still has.
     successors = {_lasting(library.member): library for library in new.libraries}
     for library in old.libraries:
         if successor := successors.get(_lasting(library.member)):
@@ -107,6 +109,43 @@ def _gpu_code(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:
             for target in sorted((_targets([library]) - kept) & after, key=target_order):
                 name = f"{target} in {successor.member}"
                 yield Change(kind="sm", change="lost", name=name, loss=not _superseded(target, kept))
+            yield from _lost_by_sources(library, successor, kept)
+
+
+def _lost_by_sources(old: Library, new: Library, kept: set[str]) -> Iterator[Change]:
+    before, after = (
+        {
+            name: _targets([structs.replace(each, fatbins=(fatbin,))])
+            for fatbin in each.fatbins
+            if (name := fatbin.source or fatbin.kernel)
+        }
+        for each in (old, new)
+    )
+    for name in sorted(before.keys() & after.keys()):
+        lost = [target for target in (before[name] - after[name]) & kept if not _superseded(target, after[name])]
+        if lost:
+            targets = ", ".join(sorted(lost, key=target_order))
+            yield Change(kind="sm", change="lost", name=f"{targets} in {name} of {new.member}", loss=True)
+
+
+def _installs_on(facts: WheelFacts) -> dict[str, list[str]]:
+    """By trying each CPU, Python and torch release, since tags and ranges can narrow in many ways."""
+    subject = Subject(facts)
+    platforms = [split_platform(platform) or ("", platform) for platform in subject.platforms]
+    torch = subject.torch_specifier() or SpecifierSet()
+    return {
+        "CPU": [cpu for cpu in ("x86_64", "aarch64") if {cpu, "any"} & {each for _, each in platforms}],
+        "tag": ["manylinux"] * any(name.startswith("manylinux") or cpu == "any" for name, cpu in platforms),
+        "Python": [f"3.{minor}" for minor in range(6, 20) if not any(python_reasons(subject, f"3.{minor}"))],
+        "torch": [f"2.{minor}" for minor in range(30) if admits(torch, f"2.{minor}")],
+    }
+
+
+def _machines(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:
+    after = _installs_on(new)
+    for name, values in _installs_on(old).items():
+        if lost := [value for value in values if value not in after[name]]:
+            yield Change(kind="machines", change="lost", name=f"{name} {some(lost, 4)}", loss=True)
 
 
 def _members(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:

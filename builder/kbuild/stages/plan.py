@@ -1,7 +1,7 @@
 """Plan: the cells of a recipe. Nothing is downloaded."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -9,9 +9,10 @@ from kbuild.errors import CannotCheckError, UsageError
 from kbuild.host.gpus import capability_text, host_gpus
 from kbuild.model.arch import plain_spelling
 from kbuild.model.cells import Selection, plan_cells
+from kbuild.model.forms import Words as Words
+from kbuild.model.forms import split
 from kbuild.recipe.load import load_project
 
-Words = str | int | Sequence[str | int]
 PathLike = str | os.PathLike[str]
 
 
@@ -69,12 +70,6 @@ def select(
     return Selection(
         sm=families, cuda=split(cuda), torch=split(torch), python=split(python), cpu=split(cpu), ids=split(ids)
     )
-
-
-def split(words: Words) -> list[str]:
-    """'80,90' is two."""
-    given = [words] if isinstance(words, str | int) else words
-    return [part.strip() for word in given for part in str(word).replace(";", ",").split(",")]
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:

@@ -18,6 +18,7 @@ from kbuild.model.arch import parse_gpu
 from kbuild.model.events import Listener, ignore
 from kbuild.model.findings import CODES, Allowance, Finding, Verdict, finding, waive
 from kbuild.model.fleet import Fit, Fleet, Status
+from kbuild.model.forms import Words, split
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, ManifestHashes
 from kbuild.model.torch import TorchSymbols
 from kbuild.model.wheel_facts import WheelFacts
@@ -63,7 +64,7 @@ def verify(
     *,
     fleet: str | os.PathLike[str] | Fleet | None = None,
     torch: str | os.PathLike[str] | None = None,
-    sm: str | int | Sequence[str | int] = (),
+    sm: Words = (),
     allow: str | Sequence[str] = (),
     strict: bool = False,
     notify: Listener = ignore,
@@ -71,7 +72,7 @@ def verify(
     """Check wheels. `fleet` is a file or "local", `torch` an environment or a wheel, `allow` CODE[:GLOB]."""
     paths = wheel_paths(wheels)
     against = Against(
-        sms=tuple(_gpu(str(text)) for text in ([sm] if isinstance(sm, str | int) else sm)),
+        sms=tuple(map(_gpu, split(sm))),
         allowances=tuple(map(_allowance, [allow] if isinstance(allow, str) else allow)),
         fleet=_fleet(fleet),
         torch=_torch(torch),
@@ -115,7 +116,7 @@ def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: 
     waivers = facts.stamp.waivers if facts.stamp else ()
     allowances = [*(Allowance(each.code, each.member, each.reason) for each in waivers), *against.allowances]
     found = sorted((waive(each, allowances) for each in dict.fromkeys(found)), key=lambda f: CODES.index(f.code))
-    failed = judged.unfit or any(each.fails(against.strict) for each in found)
+    failed = any(fit.status == "fails" for fit in fits.values()) or any(each.fails(against.strict) for each in found)
     return WheelReport(
         file=facts.file,
         sha256=facts.sha256,

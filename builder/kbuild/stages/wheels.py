@@ -11,12 +11,14 @@ from typing import TypeVar
 from kbuild.errors import UsageError
 from kbuild.model.events import Listener, Progress
 from kbuild.model.wheel_facts import WheelFacts
+from kbuild.wheel.archive import member_count
 from kbuild.wheel.reader import read_wheel
 
 # Each thread holds up to about 14 MB of one member.
-_MOST_THREADS = 6
+_MOST_THREADS = 4
 # A wheel's facts can be tens of megabytes too. Two are enough to keep the threads busy between wheels.
 _WHEELS_AT_ONCE = 2
+_MEMBERS_OF_A_CROWDED_WHEEL = 5000  # Only one of those is read at a time.
 
 T = TypeVar("T")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -40,11 +42,13 @@ def wheel_paths(wheels: Paths) -> list[Path]:
 
 def for_each_wheel(paths: Sequence[Path], digest: Callable[[Path, WheelFacts], T], notify: Listener) -> list[T]:
     """Only what `digest` makes of a wheel's facts is kept."""
+    crowded = threading.Lock()
     with _pools() as (wheels, members, cancel):
 
         def one(path: Path) -> T:
             notify(Progress(path.name, "reading"))
-            result = digest(path, read_wheel(path, members, notify, cancel))
+            with crowded if member_count(path) > _MEMBERS_OF_A_CROWDED_WHEEL else contextlib.nullcontext():
+                result = digest(path, read_wheel(path, members, notify, cancel))
             notify(Progress(path.name, finished=True))
             return result
 

@@ -31,7 +31,7 @@ def _outcomes(wheel: "WheelReport", strict: bool) -> Iterator[_Outcome]:
         yield _Outcome(found.code, level, printable(_described(found)))
     for name, fit in (wheel.fleet_details or {}).items():
         if fit.status not in ("native", "unknown"):
-            level = "failure" if fit.status == "fails" and wheel.verdict == "fail" else "note"
+            level = "failure" if fit.status == "fails" else "note"
             yield _Outcome(printable(f"fleet {name}"), level, printable(f"{fit.status}: {'; '.join(fit.reasons)}"))
     for why in wheel.unknown:
         yield _Outcome("could be checked", "error", printable(why))

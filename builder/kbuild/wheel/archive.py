@@ -7,6 +7,7 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from isal import igzip_lib, isal_zlib
@@ -24,6 +25,7 @@ MOST_RATIO = 100
 _LOCAL = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _HAS_DESCRIPTOR, _UTF8 = 0x1, 0x8, 0x800
 _IN_ZIP64 = 0xFFFFFFFF
+_TAIL = 66 << 10  # The end records, and the longest comment after them.
 
 
 class Damaged(Exception):
@@ -80,7 +82,7 @@ class Archive:
             raise PastLimit(f"{entry.name} is packed by method {entry.method}, and only deflate is read")
         packed = self._packed(self._data_offset(entry), entry.packed)
         size = crc = 0
-        for chunk in _inflate(packed) if entry.method == zipfile.ZIP_DEFLATED else packed:
+        for chunk in _inflate(packed, min(CHUNK, entry.size + 1)) if entry.method == zipfile.ZIP_DEFLATED else packed:
             size += len(chunk)
             if size > entry.size:
                 raise Damaged(f"it unpacks to more than the {entry.size} bytes that the directory gives")
@@ -140,24 +142,33 @@ class Archive:
 
     def _refuse_huge_directory(self) -> None:
         """zipfile loads the whole directory, so its size is looked at first."""
-        tail = os.pread(self._descriptor, 66 << 10, max(0, self.size - (66 << 10)))
-        at = tail.rfind(b"PK\x05\x06", 0, len(tail) - 18)
-        if at < 0:
-            return
-        count, size = struct.unpack_from("<10xHI", tail, at)
-        if at >= 76 and tail[at - 76 :].startswith(b"PK\x06\x06") and tail[at - 20 :].startswith(b"PK\x06\x07"):
-            count, size = struct.unpack_from("<32xQQ", tail, at - 76)
+        count, size = _directory_extent(self._descriptor)
         if size > self.size:
             raise Damaged("its zip directory is larger than the file, as when a download is cut short")
         if size <= MOST_DIRECTORY_BYTES and count <= MOST_MEMBERS and size > 46 * MOST_MEMBERS:
             # The count may lie. Each record takes at least 46 bytes and starts with this signature.
-            blocks = self._packed(max(0, self.size - size - len(tail)), size + len(tail))
+            blocks = self._packed(max(0, self.size - size - _TAIL), size + _TAIL)
             count = sum(block.count(b"PK\x01\x02") for block in blocks)
         if count > MOST_MEMBERS or size > MOST_DIRECTORY_BYTES:
             raise PastLimit(
                 f"its directory lists {count} members in {size >> 20} MiB,"
                 f" and the limits are {MOST_MEMBERS} and {MOST_DIRECTORY_BYTES >> 20} MiB"
             )
+
+
+def member_count(path: Path) -> int:
+    """As the archive states it, without opening its directory."""
+    with path.open("rb") as file:
+        return _directory_extent(file.fileno())[0]
+
+
+def _directory_extent(descriptor: int) -> tuple[int, int]:
+    """Its entries and bytes, or zeros where there is no end record."""
+    tail = os.pread(descriptor, _TAIL, max(0, os.fstat(descriptor).st_size - _TAIL))
+    at = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - 18))
+    if at >= 76 and tail[at - 76 :].startswith(b"PK\x06\x06") and tail[at - 20 :].startswith(b"PK\x06\x07"):
+        return struct.unpack_from("<32xQQ", tail, at - 76)
+    return struct.unpack_from("<10xHI", tail, at) if at >= 0 else (0, 0)
 
 
 def _zip64_sizes(extra: bytes, size: int, packed: int) -> tuple[int, int]:
@@ -169,7 +180,7 @@ def _zip64_sizes(extra: bytes, size: int, packed: int) -> tuple[int, int]:
     return size, packed
 
 
-def _inflate(packed: Iterator[bytes]) -> Iterator[bytes]:
+def _inflate(packed: Iterator[bytes], most: int) -> Iterator[bytes]:
     inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
     # The empty input at the end lets out what the inflater still holds.
     inputs = itertools.chain(packed, [b""])
@@ -178,7 +189,7 @@ def _inflate(packed: Iterator[bytes]) -> Iterator[bytes]:
             data = next(inputs, None) if inflater.needs_input else b""
             if data is None:
                 raise Damaged("its compressed data is cut short")
-            if chunk := inflater.decompress(data, CHUNK):
+            if chunk := inflater.decompress(data, most):
                 yield chunk
     except igzip_lib.IsalError as error:  # type: ignore[misc]
         raise Damaged(f"its compressed data is damaged ({error})") from None

@@ -10,13 +10,12 @@ from kbuild.model import sandbox as paths
 from kbuild.model.cells import known_families
 from kbuild.model.versions import numbers
 from kbuild.stages.build.job import digest_of, this_kbuild
+from kbuild.stages.build.reuse import configure_inputs
 from kbuild.stages.build.workspace import Workspace
 from kbuild.system.files import remove_tree, write_atomic
 
 # Stands where the build id will be, until the stripped file has a hash.
 BUILD_ID_MARK = hashlib.sha256(b"kbuild build id").digest()[:20]
-# Ninja follows edits to these by itself. CMake might have read any other file.
-_NOT_FOR_CMAKE = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl", ".inc", ".py", ".pyi", ".md"}
 _ROOM_TO_COMPILE = 128 << 20
 _HOST_SETTINGS = ("CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
@@ -65,11 +64,7 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
 
 def configuration_key(workspace: Workspace) -> str:
     job = workspace.job
-    files = {
-        name: "" if PurePosixPath(name).suffix in _NOT_FOR_CMAKE else file.sha256
-        for name, file in job.sources.files.items()
-        if not name.endswith((".py", ".pyi"))
-    }
+    files = configure_inputs(job.sources)
     host = {} if workspace.sandboxed else {name: os.environ.get(name) for name in _HOST_SETTINGS}
     runner = workspace.tools.runner.name
     return digest_of(

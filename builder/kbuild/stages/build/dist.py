@@ -1,13 +1,16 @@
 """Putting a finished cell into the output folder, whole or not at all."""
 
 import contextlib
+import glob
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kbuild.errors import FailedError
+from kbuild.errors import FailedError, KbuildError
 from kbuild.formats import documents
+from kbuild.model.events import ignore
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Manifest
+from kbuild.model.receipt import RECEIPT_VERSION, Receipt
 from kbuild.system.files import CHUNK, PendingFile, locked
 
 SUMS = "SHA256SUMS"
@@ -38,7 +41,7 @@ def deliver(out: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
         # At every step between, SHA256SUMS is true and no wheel lies beside another build's manifest.
         if (out / SUMS).exists():
             without.commit()
-        for name in ours:
+        for name in (*ours, *_stale_receipts(out, manifest)):
             (out / name).unlink(missing_ok=True)
         for each in (*pending, complete):
             each.commit()
@@ -56,8 +59,15 @@ def _copy(source: Path, target: PendingFile) -> str:
 def _listed(out: Path, ours: list[str]) -> dict[str, str]:
     """Other cells' lines are kept, not hashed again: that would bless a file that was changed since."""
     lines = (out / SUMS).read_text(errors="replace").splitlines() if (out / SUMS).exists() else []
-    present = {path.name for path in out.iterdir()}.difference(ours)
-    return {line[66:]: line[:64] for line in lines if line[66:] in present}
+    return {line[66:]: line[:64] for line in lines if line[66:] not in ours and (out / line[66:]).is_file()}
+
+
+def _stale_receipts(out: Path, manifest: Manifest) -> Iterator[str]:
+    """Those of the wheel that is being replaced. They would seem to speak for the new one."""
+    for path in out.glob(f"{glob.escape(manifest.wheel.file)}.*.receipt.json"):
+        with contextlib.suppress(KbuildError):  # What this kbuild cannot read is not its to remove.
+            if documents.read(path, Receipt, RECEIPT_VERSION, ignore).wheel.sha256 != manifest.wheel.sha256:
+                yield path.name
 
 
 def _sums(hashes: dict[str, str]) -> bytes:

@@ -45,12 +45,16 @@ def _runs_on(sass: tuple[str, ...], ptx: tuple[str, ...]) -> list[Capability]:
 
 def guarded_init(source: bytes, where: str) -> bytes:
     """A package's `__init__.py`, made to import the guard first if it does not import it itself."""
-    if MODULE.encode() in source:
-        return source
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"the guard cannot be added: {error}", where=where, fix="mend the file") from None
+    for statement in statements:
+        if isinstance(statement, ast.ImportFrom) and MODULE in (
+            statement.module,
+            *(each.name for each in statement.names),
+        ):
+            return source
     lines = source.splitlines(keepends=True)
     # It must follow the comments at the top, the docstring and any `from __future__`.
     after = next(

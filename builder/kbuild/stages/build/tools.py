@@ -20,8 +20,11 @@ from kbuild.runners.choose import CONTAINER_RUNNERS, candidates, first_working
 from kbuild.runners.host import Host
 from kbuild.runners.inplace import InPlace, surrounding_toolchain
 from kbuild.stages.build.job import Job
+from kbuild.system import cache
 from kbuild.toolchain.compilers import installed_toolchain, toolchain_id
 from kbuild.toolchain.torch_kit import TorchKit, kit_in, locked_kit
+
+_HEADER_FOLDERS = ("include", "targets/*/include", "*/sysroot/usr/include", "lib/gcc/*/*/include")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Tools:
     torch: TorchKit
     includes: tuple[str, ...]  # Python's headers, and the recipe's header packages.
     id: str  # Changes when the compilers or torch's headers do.
+    header_folders: tuple[Path, ...] | None = None  # On this machine. None where they are not all known.
 
 
 def host_recipe(recipe: Recipe, python: Interpreter, notify: Listener) -> Recipe:
@@ -72,7 +76,11 @@ class Toolshed(contextlib.ExitStack):
         runner = self._runner(job.lock.toolchain, image)
         torch = self.enter_context(locked_kit(job.lock.torch, job.cell, self._notify))
         includes = (f"{PREFIX}/include", *([f"{PREFIX}/include/python{job.cell.python}"] if job.cell.python else []))
-        return Tools(runner, torch, includes, f"{toolchain_id(job.lock.toolchain)} {torch.folder.parent.name} {image}")
+        name = toolchain_id(job.lock.toolchain)
+        prefix = Path(PREFIX if isinstance(runner, InPlace) else f"{cache.entry_path('toolchains', name)}{PREFIX}")
+        found = (folder for pattern in _HEADER_FOLDERS for folder in prefix.glob(pattern))
+        headers = None if image else (*found, torch.folder / "include")
+        return Tools(runner, torch, includes, f"{name} {torch.folder.parent.name} {image}", headers)
 
     def _host_tools(self, job: Job) -> Tools:
         assert self._python and self._python.torch_folder

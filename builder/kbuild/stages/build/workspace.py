@@ -5,9 +5,8 @@ import os
 import re
 import shlex
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TextIO
 
 from kbuild import shipped
@@ -17,6 +16,7 @@ from kbuild.model.events import Listener, Notice
 from kbuild.model.sandbox import Mount, Sandbox
 from kbuild.recipe.sources import mirror
 from kbuild.stages.build.job import Job, digest_of
+from kbuild.stages.build.reuse import names_that_steer_includes
 from kbuild.stages.build.tools import Tools
 from kbuild.system import cache
 from kbuild.system.files import locked, remove_tree
@@ -66,9 +66,7 @@ class Workspace:
         own = self.job.recipe.build.env
         if not self.sandboxed:
             return {"SOURCE_DATE_EPOCH": str(EPOCH), **own, "NINJA_STATUS": "[%f/%t] "}
-        # ccache knows the headers that a file used, but not that a new one of the same name would now win.
-        names = Counter(PurePosixPath(name).name for name in self.job.sources.files if not name.endswith(".py"))
-        namesakes = [name for name in self.job.sources.files if names[PurePosixPath(name).name] > 1]
+        steering = names_that_steer_includes(self.job.sources, self.tools.header_folders)
         return {
             "HOME": paths.TEMP,
             "LC_ALL": "C",
@@ -80,7 +78,7 @@ class Workspace:
             "CCACHE_DIR": paths.OBJECTS,
             "CCACHE_TEMPDIR": paths.TEMP,
             "CCACHE_STATSLOG": f"{paths.BUILD}/ccache.log",
-            "CCACHE_COMPILERCHECK": f"string:{digest_of(self.tools.id, own, namesakes)}",
+            "CCACHE_COMPILERCHECK": f"string:{digest_of(self.tools.id, own, steering)}",
             # By the compiler's list of headers, never by preprocessing, which sees one __CUDA_ARCH__ only.
             "CCACHE_DEPEND": "1",
             "CCACHE_NOINODECACHE": "1",  # It goes by file times.

@@ -15,6 +15,7 @@ from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.lock import LockedTorch
 from kbuild.model.manifest import Manifest
 from kbuild.system import cache
+from kbuild.system.files import remove_tree
 from kbuild.toolchain.index import INDEX_FIX, uv_offline, uv_online
 
 
@@ -46,10 +47,10 @@ class Environment:
             return Closure(folders, markers).add("kbuild", [name]).add("the tests", manifest.recipe.tests.requires)
 
         needed = resolve()
-        self._link(needed)
         if locked_torch and (missing := [each.requirement for each in needed.unmet if each.found is None]):
-            self._download([f"{each.name}{_extras(each.extras)}{each.specifier}" for each in missing], manifest)
+            self._download([f"{each.name}{_extras(each.extras)}{each.specifier}" for each in missing], needed, manifest)
             needed = resolve()
+        self._link(needed)
         pytest = Closure([str(self.site), *sys.path], markers).add("kbuild", ["pytest"])
         if absent := [str(each) for each in (*pytest.unmet, *needed.unmet) if each.requirer in ("kbuild", "the tests")]:
             raise CannotCheckError(absent[0], fix=f"install it for {self._base.executable}, or use --fresh-torch")
@@ -64,8 +65,19 @@ class Environment:
             for path in top_level_paths(package) if package.locate_file("") != self.site else ():
                 lend(path, self.site / path.name)
 
-    def _download(self, requirements: list[str], manifest: Manifest) -> None:
-        result = uv_online(["pip", "install", f"--python={self.python}", "--", *requirements], manifest.cell.cuda)
+    def _download(self, requirements: list[str], present: Closure, manifest: Manifest) -> None:
+        """Before anything is linked, because an installer writes through links, into the shared torch."""
+        lent = [package for package in present.found.values() if package.locate_file("") != self.site]
+        # Bare records make the installer take these for installed, and pins keep it from replacing them.
+        records = [self.site / f"{package.name.replace('-', '_')}-{package.version}.dist-info" for package in lent]
+        for package, record in zip(lent, records, strict=True):
+            record.mkdir()
+            (record / "METADATA").write_text(package.read_text("METADATA") or "")
+        pins = "".join(f"{package.name}=={package.version}\n" for package in lent)
+        args = ["pip", "install", f"--python={self.python}", "--constraint=-", *requirements]
+        result = uv_online(args, manifest.cell.cuda, pins)
+        for record in records:
+            remove_tree(record)
         if not result.ok:
             raise CannotCheckError(
                 f"{', '.join(requirements)} cannot be installed", fix=INDEX_FIX, output=result.tail()

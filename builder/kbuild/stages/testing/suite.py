@@ -84,6 +84,7 @@ def _outcome(result: Finished, path: Path, timeout: int) -> Outcome:
     problems = [text for event, text in events if event == "problem"]
     problems += [f"{text} failed" for event, text in events if event in ("failed", "errors")]
     last = next((text for event, text in reversed(events) if event == "started"), "start-up")
+    selected = sum(int(text) for event, text in events if event == "selected")
     when = "after the last test" if tally["finished"] else f"in {last}"
     if result.timed_out:
         problems.append(f"the suite hung {when}, and was killed after {timeout} s")
@@ -91,6 +92,8 @@ def _outcome(result: Finished, path: Path, timeout: int) -> Outcome:
         problems.append(f"the suite crashed {when}: {signal.strsignal(-result.code)}")
     elif not tally["finished"]:
         problems.append(f"the process ended {when}, with exit code {result.code}, before the suite did")
+    elif not problems and tally["ended"] < selected:
+        problems.append(f"the suite stopped in {last}, after {tally['ended']} of {selected} tests")
     elif not problems and result.code not in (0, _NO_TESTS_COLLECTED):
         problems.append(f"pytest ended with exit code {result.code}")
     return Outcome(problems, counts, result.tail(150))

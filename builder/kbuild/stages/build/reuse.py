@@ -1,0 +1,46 @@
+"""What Ninja and ccache cannot see for themselves, and so must be in the keys that they are trusted under."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from kbuild.recipe.sources import Sources
+
+_COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl", ".inc"}
+_PROSE_AND_PYTHON = {".py", ".pyi", ".md"}
+# Commands that may read any file without CMake noting that they did.
+_READS_ANYTHING = re.compile(
+    rb"(?im)^[^#\n]*\b(file\s*\(\s*(?!GLOB|WRITE|APPEND|MAKE_DIRECTORY|RELATIVE_PATH|REAL_PATH|TO_)"
+    rb"|(execute_process|try_compile|try_run|check_\w+|add_custom_command|ExternalProject_Add|FetchContent_\w+)\s*\()"
+)
+_HAS_INCLUDE = re.compile(rb"""__has_include(?:_next)?\s*\(\s*(?:["<]([^">\n]*))?""")
+
+
+def _texts(sources: Sources, suffixes: set[str]) -> Iterator[bytes]:
+    names = (name for name in sources.files if PurePosixPath(name).suffix in suffixes)
+    return ((sources.folder / name).read_bytes() for name in names)
+
+
+def configure_inputs(sources: Sources) -> dict[str, str]:
+    """The files whose change calls for a new CMake folder, with a hash where their content counts."""
+    careful = any(map(_READS_ANYTHING.search, _texts(sources, {".txt", ".cmake"})))
+    followed = set() if careful else _COMPILED | _PROSE_AND_PYTHON
+    return {name: "" if PurePosixPath(name).suffix in followed else file.sha256 for name, file in sources.files.items()}
+
+
+def names_that_steer_includes(sources: Sources, system: Iterable[Path] | None) -> list[str]:
+    """The files whose mere presence can change what an unchanged source includes.
+
+    ccache knows the headers that a source used, but not those that it looked for in vain. `system` is the
+    folders of all other headers, or None where they are not known.
+    """
+    names = [name for name in sources.files if PurePosixPath(name).suffix not in _PROSE_AND_PYTHON]
+    asked = [found for text in _texts(sources, _COMPILED) for found in _HAS_INCLUDE.findall(text)]
+    if system is None or b"" in asked:  # A macro could name any file.
+        return names
+    rivals = {name for name, count in Counter(map(os.path.basename, names)).items() if count > 1}
+    rivals.update(found.decode(errors="replace").rpartition("/")[2] for found in asked)
+    rivals.update(name for folder in system for _, _, files in os.walk(folder) for name in files)
+    return [name for name in names if name.rpartition("/")[2] in rivals]
