@@ -249,6 +249,7 @@ def test_missing_sm(cuda, cc, check):
     clean(check(cuda("sm_80"), sm="80,L40S"))
     only(check(cuda("sm_80"), version="1.0+sm90"), "missing-sm", "sm_90", "sm_80")
     only(check(cuda("sm_80 compute_80"), sm=90), "missing-sm")
+    only(check(cuda("sm_80 sm_90a"), sm="all"), "missing-sm", "sm_100")
     only(check(cc(), version="1.0+sm90"), "missing-sm", "no GPU code at all")
 
 

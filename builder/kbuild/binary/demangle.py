@@ -1,6 +1,5 @@
 """C++ names as they were written."""
 
-import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -24,7 +23,6 @@ def demangle(names: Sequence[str]) -> list[str]:
     return [readable.get(name) or name for name in names]
 
 
-@functools.lru_cache(maxsize=64)
 def _demangled(mangled: tuple[str, ...]) -> dict[str, str]:
     if not mangled:
         return {}

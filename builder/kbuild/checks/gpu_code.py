@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from kbuild.binary.demangle import demangle
 from kbuild.checks.coverage import Gpu, built_with, coverage, fatbins_for, gpu_name, may_run_unlisted, needed_runtime
 from kbuild.checks.subject import Subject
 from kbuild.model.arch import capability_of, parse_gpu, sorted_archs
@@ -95,19 +94,14 @@ def _gaps(subject: Subject, library: Library, gpus: list[Gpu], unserved: list[Gp
             for fatbin in covered.gaps:
                 lacking.setdefault(fatbin, []).append(gpu_name(gpu))
     if lacking:
-        kernels = demangle([fatbin.kernel for fatbin in lacking])
         yield finding(
             "partial-sm",
             library.member,
             f'some of its fatbins have no code for {", ".join(names)}: "no kernel image" if they are launched there',
             "compile every source for every SM. Where that is meant, say so: kbuild_sources(... SM ...), or a waiver.",
-            (
-                f"{_name(fatbin, kernel)} lacks {', '.join(missed)}"
-                for (fatbin, missed), kernel in zip(lacking.items(), kernels, strict=True)
-            ),
+            (f"{_name(fatbin)} lacks {', '.join(missed)}" for fatbin, missed in lacking.items()),
         )
 
 
-def _name(fatbin: Fatbin, kernel: str) -> str:
-    shown = kernel if len(kernel) <= 100 else kernel[:97] + "..."
-    return fatbin.source or f"the fatbin at {fatbin.offset:#x}{shown and ' with ' + shown}"
+def _name(fatbin: Fatbin) -> str:
+    return fatbin.source or f"the fatbin at {fatbin.offset:#x}{fatbin.kernel and ' with ' + fatbin.kernel}"

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from packaging.tags import Tag, parse_tag
 from packaging.utils import canonicalize_name
 
-from kbuild.binary.demangle import demangle
 from kbuild.checks.policy import Policy, split_platform, strictest_policy, system_libraries
 from kbuild.checks.subject import Subject
 from kbuild.model.binaries import Library, highest_versions
@@ -75,7 +74,7 @@ def _against_policy(subject: Subject, library: Library, policy: Policy) -> Itera
             f"it needs {f'{kind}_{highest}' if highest else versions[0]},"
             f" and {policy.platform} allows {kind} up to {policy.highest(kind)}",
             _REBUILD,
-            demangle(sorted(symbol.name for symbol in library.imports if symbol.version in versions)),
+            sorted(symbol.name for symbol in library.imports if symbol.version in versions),
         )
     for name in policy.forbidden.keys() & library.needed:
         if used := sorted(

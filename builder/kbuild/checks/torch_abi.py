@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from packaging.specifiers import SpecifierSet
 
-from kbuild.binary.demangle import demangle
 from kbuild.checks.subject import Subject
 from kbuild.model.findings import Finding, finding
 from kbuild.model.symbols import TORCH_LIBRARY, uses_cxx11_abi
@@ -26,7 +25,7 @@ def claims(subject: Subject) -> Iterator[Finding]:
                 member,
                 "it uses torch's C++ API, and the wheel claims the stable ABI",
                 'include only torch/csrc/stable and torch/headeronly, or set build.abi = "classic".',
-                demangle(used),
+                used,
             )
         if cxx11 is not None and (other := [name for name in names if uses_cxx11_abi(name) is (not cxx11)]):
             yield finding(
@@ -34,7 +33,7 @@ def claims(subject: Subject) -> Iterator[Finding]:
                 member,
                 f"it was compiled with _GLIBCXX_USE_CXX11_ABI={int(not cxx11)}, and the wheel claims {int(cxx11)}",
                 "compile with the value of torch.compiled_with_cxx11_abi(), and label it so.",
-                demangle(other),
+                other,
             )
 
 
@@ -50,7 +49,7 @@ def against_target(subject: Subject) -> Iterator[Finding]:
             yield finding("torch-abi", library.member, message, fix, lacking)
         if missing := [name for name in subject.torch_imports.get(library.member, ()) if name not in torch.exports]:
             message = f'torch {torch.build.version} lacks {len(missing)} of its symbols: "undefined symbol" at import'
-            yield finding("torch-abi", library.member, message, fix, demangle(missing))
+            yield finding("torch-abi", library.member, message, fix, missing)
 
 
 def pin(subject: Subject) -> Iterator[Finding]:
@@ -65,7 +64,7 @@ def pin(subject: Subject) -> Iterator[Finding]:
                 member,
                 f"it uses torch's C++ API, which changes in every release, and the wheel {allowed}",
                 "require the torch that it was built against (torch==X.Y.Z), or move to the stable ABI.",
-                demangle(used),
+                used,
             )
 
 

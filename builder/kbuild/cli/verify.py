@@ -12,7 +12,9 @@ from kbuild.cli.exits import BY_VERDICT
 @click.argument("wheels", nargs=-1, required=True, metavar="WHEEL...")
 @click.option("--fleet", metavar="FILE", envvar="KBUILD_FLEET", help="The machines to run on, or `local` for this one.")
 @click.option("--torch", metavar="PATH", help="An environment or torch wheel to resolve torch's symbols against.")
-@click.option("--sm", multiple=True, metavar="SM", help="An SM or GPU that the wheels must hold code for.")
+@click.option(
+    "--sm", multiple=True, metavar="SM", help="An SM, a GPU, all or auto, that the wheels must hold code for."
+)
 @click.option("--allow", multiple=True, metavar="CODE[:GLOB]", help="Waive a finding. It stays in the report.")
 @click.option("--strict", is_flag=True, envvar="KBUILD_STRICT", help="Fail on warnings too.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write JUnit XML.")

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kbuild.errors import CannotCheckError
 from kbuild.shipped import guard
 from kbuild.shipped.guard import Gpu as Gpu
 
@@ -18,3 +19,14 @@ def host_gpus() -> HostGpus:
 
 def capability_text(gpu: Gpu) -> str:
     return f"{gpu.capability[0]}.{gpu.capability[1]}"
+
+
+def with_local_gpus(words: list[str]) -> list[str]:
+    """The values of --sm, with 'auto' replaced by the capabilities of the visible GPUs."""
+    named = [word for word in words if word.lower() != "auto"]
+    if named == words:
+        return words
+    local = sorted({capability_text(gpu) for gpu in host_gpus().visible})
+    if not local:
+        raise CannotCheckError("--sm auto found no GPU on this machine", fix="name the family: --sm 90")
+    return named + local

@@ -15,6 +15,7 @@ STAMP_FILE = "kbuild.json"
 class Stamp(Struct, frozen=True, kw_only=True):
     schema_version: int
     source_digest: str
+    build_digest: str  # Of the build settings, and of the toolchain and torch in the lock.
     families: tuple[str, ...]
     archs: tuple[Arch, ...]
     source_archs: dict[str, tuple[Arch, ...]]  # Sources that were given an SM list of their own.

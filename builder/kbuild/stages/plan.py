@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from kbuild.errors import CannotCheckError, UsageError
-from kbuild.host.gpus import capability_text, host_gpus
-from kbuild.model.arch import plain_spelling
+from kbuild.errors import UsageError
+from kbuild.host.gpus import with_local_gpus
 from kbuild.model.cells import Selection, plan_cells
 from kbuild.model.forms import Words as Words
 from kbuild.model.forms import split
@@ -66,7 +65,7 @@ def plan(
 def select(
     sm: Words = (), cuda: Words = (), torch: Words = (), python: Words = (), cpu: Words = (), ids: Words = ()
 ) -> Selection:
-    families = [each for word in split(sm) for each in (_local_gpus() if plain_spelling(word) == "auto" else [word])]
+    families = with_local_gpus(split(sm))
     return Selection(
         sm=families, cuda=split(cuda), torch=split(torch), python=split(python), cpu=split(cpu), ids=split(ids)
     )
@@ -79,10 +78,3 @@ def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
         if any("\ud800" <= character <= "\udfff" for character in value):
             raise UsageError(f"the value of {name} is not UTF-8", where="--env", fix="give it as UTF-8")
     return dict(env or {})
-
-
-def _local_gpus() -> list[str]:
-    found = sorted({capability_text(gpu) for gpu in host_gpus().visible})
-    if not found:
-        raise CannotCheckError("--sm auto found no GPU on this machine", fix="name the family: --sm 90")
-    return found

@@ -72,7 +72,7 @@ def verify(
     """Check wheels. `fleet` is a file or "local", `torch` an environment or a wheel, `allow` CODE[:GLOB]."""
     paths = wheel_paths(wheels)
     against = Against(
-        sms=tuple(map(_gpu, split(sm))),
+        sms=_gpus(split(sm)),
         allowances=tuple(map(_allowance, [allow] if isinstance(allow, str) else allow)),
         fleet=_fleet(fleet),
         torch=_torch(torch),
@@ -128,6 +128,15 @@ def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: 
         fleet={name: fit.status for name, fit in fits.items()} or None,
         fleet_details=fits or None,
     )
+
+
+def _gpus(words: list[str]) -> tuple[Gpu, ...]:
+    if not words:
+        return ()
+    from kbuild.host.gpus import with_local_gpus
+
+    expanded = (gpus.FAMILIES if word.lower() == "all" else [word] for word in with_local_gpus(words))
+    return tuple(_gpu(word) for group in expanded for word in group)
 
 
 def _gpu(text: str) -> Gpu:

@@ -13,7 +13,7 @@ from kbuild.model.cells import import_name
 from kbuild.model.forms import parse_size
 from kbuild.model.stamp import STAMP_FILE, STAMP_VERSION, Stamp
 from kbuild.stages.build import guard
-from kbuild.stages.build.job import Job
+from kbuild.stages.build.job import Job, digest_of
 from kbuild.version import __version__
 from kbuild.wheel.writer import Content, write_wheel
 
@@ -44,6 +44,7 @@ def stamp_for(job: Job, source_archs: dict[str, tuple[str, ...]], cxx11_abi: boo
     return Stamp(
         schema_version=STAMP_VERSION,
         source_digest=job.sources.digest,
+        build_digest=digest_of(job.recipe.build, job.lock and (job.lock.toolchain.digest, job.lock.torch.torch)),
         families=cell.families,
         archs=cell.archs,
         source_archs=source_archs,
