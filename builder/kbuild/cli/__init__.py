@@ -1,5 +1,6 @@
 """The command line: one thin file per command. Whatever is slow to import is imported when a command runs."""
 
+import gc
 import signal
 import sys
 from typing import NoReturn
@@ -39,6 +40,8 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Importing makes many objects and no garbage. Looking for some takes a sixth of a short run.
+    gc.set_threshold(100_000)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
             signal.signal(number, _stop)
