@@ -1,6 +1,8 @@
 """The command line: one thin file per command. Whatever is slow to import is imported when a command runs."""
 
+import contextlib
 import gc
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -40,6 +42,17 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    code = _run()
+    # py-rattler's threads may still call into Python, which aborts an interpreter that is shutting down.
+    if "rattler" in sys.modules:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def _run() -> int:
     # Importing makes many objects and no garbage. Looking for some takes a sixth of a short run.
     gc.set_threshold(100_000)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -47,20 +60,20 @@ def main() -> NoReturn:
             signal.signal(number, _stop)
     state = {"debug": False}
     try:
-        sys.exit(kbuild.main(prog_name="kbuild", standalone_mode=False, obj=state) or 0)
+        return kbuild.main(prog_name="kbuild", standalone_mode=False, obj=state) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(error.exit_code)
+        return error.exit_code
     except _Stopped as stopped:
         click.echo("kbuild: interrupted", err=True)
-        sys.exit(128 + stopped.args[0])
+        return 128 + int(stopped.args[0])
     except Exception as error:
         known = _explained(error)
         from kbuild.ui.errors import show_error
 
         own_arguments = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
         show_error(known, as_json="--json" in own_arguments, trace=error if state["debug"] else None)
-        sys.exit(exit_code(known.kind))
+        return exit_code(known.kind)
 
 
 def _explained(error: Exception) -> KbuildError:

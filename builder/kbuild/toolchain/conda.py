@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import os
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import rattler
 from rattler.exceptions import InvalidMatchSpecError, SolverError
@@ -23,6 +25,8 @@ SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _SANDBOX = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 _MIRROR_FIX = "check the network, and the conda mirror, proxy and certificates (.condarc, or KBUILD_CONDA_CHANNEL)"
 _ENVIRONMENT = threading.Lock()
+
+T = TypeVar("T")
 
 
 class Channel:
@@ -49,7 +53,7 @@ class Channel:
                 matches = [rattler.MatchSpec(spec) for spec in specs]
                 if named := next((spec for spec in specs if "::" in spec or "/" in spec), None):
                     raise InvalidMatchSpecError(f"'{named}' names a channel, and only conda-forge is used")
-                records = asyncio.run(
+                records = _complete(
                     rattler.solve([self._channel], matches, gateway, platforms, virtual_packages=virtual)
                 )
             except (SolverError, InvalidMatchSpecError) as error:
@@ -65,7 +69,7 @@ class Channel:
         records = [self._record(package) for package in packages]
         reporter: Any = _Reporter(packages, task, notify)
         with cache.using("downloads", "conda") as downloads, _reported("the toolchain cannot be installed"):
-            asyncio.run(
+            _complete(
                 rattler.install(
                     records,
                     folder,
@@ -89,6 +93,17 @@ class Channel:
         )
         base = self._channel.base_url.rstrip("/")
         return rattler.RepoDataRecord(record, package.file, f"{base}/{package.subdir}/{package.file}", base)
+
+
+def _complete(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        return asyncio.run(work)
+    finally:
+        # The thread that delivered the result may still be inside Python, and would abort a program that exits now.
+        for _ in range(1000):
+            if sys._current_frames().keys() <= {thread.ident for thread in threading.enumerate()}:
+                break
+            time.sleep(0.001)
 
 
 def _locked(record: rattler.RepoDataRecord) -> CondaPackage:
