@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import msgspec
@@ -39,9 +38,6 @@ class Interpreter(Struct, frozen=True, kw_only=True):
             "implementation_version": self.version,
             "implementation_name": self.implementation,
         }
-
-    def distribution(self, name: str) -> metadata.Distribution | None:
-        return next(iter(metadata.distributions(name=name, path=list(self.path))), None)
 
     @property
     def torch_folder(self) -> Path | None:
