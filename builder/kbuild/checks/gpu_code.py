@@ -6,8 +6,8 @@ from msgspec import structs
 
 from kbuild.checks.coverage import Gpu, built_with, coverage, fatbins_for, gpu_name, may_run_unlisted, needed_runtime
 from kbuild.checks.subject import Subject
-from kbuild.model.arch import capability_of, parse_gpu, sorted_archs
-from kbuild.model.binaries import Fatbin, Library
+from kbuild.model.arch import capability_of, parse_gpu
+from kbuild.model.binaries import Fatbin, Library, targets
 from kbuild.model.findings import Finding, finding, some
 from kbuild.model.versions import major
 
@@ -15,11 +15,7 @@ CUDA_FIX = "build it with the CUDA major of the target's torch, and label it so.
 
 
 def holdings(libraries: tuple[Library, ...]) -> str:
-    names = [
-        prefix + arch
-        for kind, prefix in (("sass", "sm_"), ("ptx", "compute_"), ("gfx", ""))
-        for arch in sorted_archs(arch for library in libraries for arch in library.archs(kind))
-    ]
+    names = targets([fatbin for library in libraries for fatbin in library.fatbins])
     return some(names, 12) or "no GPU code at all"
 
 

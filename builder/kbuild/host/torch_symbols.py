@@ -1,11 +1,10 @@
 """The symbols that one exact torch offers, from an environment or from its wheel."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 from kbuild.binary.library import read_library, read_library_file
-from kbuild.binary.stream import PastLimit, Stream
+from kbuild.binary.stream import PastLimit
 from kbuild.errors import CannotCheckError, UsageError
 from kbuild.host.python import find_interpreter
 from kbuild.model.binaries import Library
@@ -43,8 +42,7 @@ def _from_wheel(path: Path) -> TorchSymbols:
         for entry in archive.entries:
             folder, _, name = entry.name.rpartition("/")
             if folder == "torch/lib" and TORCH_LIBRARY.match(name):
-                chunks = partial(archive.chunks, entry)
-                yield read_library(name, Stream(entry.size, chunks(), chunks), gpu_code=False)
+                yield read_library(name, archive.stream(entry), gpu_code=False)
 
     try:
         with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """Facts read from a binary."""
 
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -70,7 +71,11 @@ class Library(Struct, frozen=True, kw_only=True):
     @property
     def symbol_versions(self) -> dict[str, str]:
         """The highest version needed of each kind, such as {"GLIBC": "2.27"}."""
-        return highest_versions([version for needs in self.version_needs.values() for version in needs])
+        return versions_needed([self])
+
+
+def versions_needed(libraries: Iterable[Library]) -> dict[str, str]:
+    return highest_versions([name for each in libraries for names in each.version_needs.values() for name in names])
 
 
 def highest_versions(versions: list[str]) -> dict[str, str]:
@@ -100,6 +105,15 @@ class LibrarySummary(Struct, frozen=True, kw_only=True):
 
 
 _TARGET_PREFIX = {"sass": "sm_", "ptx": "compute_", "lto": "lto_", "gfx": ""}
+
+
+def targets(fatbins: Sequence[Fatbin]) -> list[str]:
+    """The SASS, PTX and AMD code that they hold, in that order: 'sm_90a', 'compute_120', 'gfx942'."""
+    return [
+        _TARGET_PREFIX[kind] + arch
+        for kind in ("sass", "ptx", "gfx")
+        for arch in sorted_archs(arch for fatbin in fatbins for arch in fatbin.archs(kind))
+    ]
 
 
 def summarise(library: Library, *, fatbins: bool) -> LibrarySummary:

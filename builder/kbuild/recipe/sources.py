@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 from kbuild.errors import FailedError, UsageError
 from kbuild.recipe.load import Project
 from kbuild.recipe.metadata import metadata_files
-from kbuild.system.files import CHUNK, remove_tree, sha256_file
+from kbuild.system.files import copy_hashed, remove_tree, sha256_file
 
 MOST_FILES = 200_000
 # Hidden files hold git's and other tools' state, and credentials. The rest are outputs, wherever --out put them.
@@ -86,13 +86,10 @@ def mirror(sources: Sources, target: Path) -> None:
 def _copy(original: Path, copy: Path, file: SourceFile) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.unlink(missing_ok=True)
-    digest = hashlib.sha256()
-    with original.open("rb") as source, copy.open("wb") as target:
-        while chunk := source.read(CHUNK):
-            digest.update(chunk)
-            target.write(chunk)
+    with copy.open("wb") as target:
+        written = copy_hashed(original, target)
     copy.chmod(0o755 if file.executable else 0o644)
-    if digest.hexdigest() != file.sha256:
+    if written != file.sha256:
         raise FailedError("a source changed while the build was starting", where=original, fix="build again")
 
 

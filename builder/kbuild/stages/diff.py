@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kbuild.checks.coverage import built_with
@@ -15,7 +15,7 @@ from kbuild.checks.subject import Subject
 from kbuild.errors import CannotCheckError, FailedError, UsageError
 from kbuild.model import gpus
 from kbuild.model.arch import capability_of, sass_runs_on
-from kbuild.model.binaries import Library, highest_versions
+from kbuild.model.binaries import Library, targets, versions_needed
 from kbuild.model.events import Listener, ignore
 from kbuild.model.findings import some
 from kbuild.model.forms import format_size
@@ -80,19 +80,16 @@ def _lasting(member: str) -> str:
 
 
 def _targets(libraries: tuple[Library, ...] | list[Library]) -> set[str]:
-    kinds = (("sass", "sm_"), ("ptx", "compute_"), ("gfx", ""))
-    return {prefix + arch for library in libraries for kind, prefix in kinds for arch in library.archs(kind)}
+    return {target for library in libraries for target in targets(library.fatbins)}
 
 
-def _superseded(target: str, targets: set[str]) -> bool:
+def _superseded(target: str, held: set[str]) -> bool:
     """sm_90a serves every GPU that sm_90 did, and no worse."""
     arch = target.removeprefix("sm_")
     if not target.startswith("sm_") or not arch.isdigit():
         return False
     served = [gpu for gpu in gpus.NVIDIA_NAMES.values() if sass_runs_on(arch, gpu)] or [capability_of(arch)]
-    return any(
-        target + suffix in targets and all(sass_runs_on(arch + suffix, gpu) for gpu in served) for suffix in "af"
-    )
+    return any(target + suffix in held and all(sass_runs_on(arch + suffix, gpu) for gpu in served) for suffix in "af")
 
 
 def _gpu_code(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:
@@ -114,18 +111,14 @@ def _gpu_code(old: WheelFacts, new: WheelFacts) -> Iterator[Change]:
 
 def _lost_by_sources(old: Library, new: Library, kept: set[str]) -> Iterator[Change]:
     before, after = (
-        {
-            name: _targets([structs.replace(each, fatbins=(fatbin,))])
-            for fatbin in each.fatbins
-            if (name := fatbin.source or fatbin.kernel)
-        }
+        {name: set(targets([fatbin])) for fatbin in each.fatbins if (name := fatbin.source or fatbin.kernel)}
         for each in (old, new)
     )
     for name in sorted(before.keys() & after.keys()):
         lost = [target for target in (before[name] - after[name]) & kept if not _superseded(target, after[name])]
         if lost:
-            targets = ", ".join(sorted(lost, key=target_order))
-            yield Change(kind="sm", change="lost", name=f"{targets} in {name} of {new.member}", loss=True)
+            listed = ", ".join(sorted(lost, key=target_order))
+            yield Change(kind="sm", change="lost", name=f"{listed} in {name} of {new.member}", loss=True)
 
 
 def _installs_on(facts: WheelFacts) -> dict[str, list[str]]:
@@ -177,7 +170,6 @@ def _lowest(specifier: SpecifierSet | None) -> str | None:
 
 def _floors_of(facts: WheelFacts) -> dict[str, str | None]:
     subject = Subject(facts)
-    needs = [version for each in facts.libraries for versions in each.version_needs.values() for version in versions]
     policies = list(filter(None, map(policy_for, subject.platforms)))
     # The lowest of alternatives is what a machine must have.
     cuda = max(
@@ -188,7 +180,7 @@ def _floors_of(facts: WheelFacts) -> dict[str, str | None]:
     except InvalidSpecifier:
         python = None
     return {
-        **highest_versions(needs),
+        **versions_needed(facts.libraries),
         "glibc of the tag": min(policies, key=lambda policy: policy.glibc).highest("GLIBC") if policies else None,
         "CUDA": str(cuda) if cuda else None,
         "driver": str(gpus.DRIVER_FOR_CUDA_MAJOR[cuda]) if cuda in gpus.DRIVER_FOR_CUDA_MAJOR else None,

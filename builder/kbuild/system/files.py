@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
+from typing import IO
 
 from kbuild.system.process import Cancelled
 
@@ -22,6 +23,16 @@ def sha256_file(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
+    return digest.hexdigest()
+
+
+def copy_hashed(source: Path, target: IO[bytes]) -> str:
+    """Returns the sha256 of the very bytes that were written."""
+    digest = hashlib.sha256()
+    with source.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+            target.write(chunk)
     return digest.hexdigest()
 
 

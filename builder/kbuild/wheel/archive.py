@@ -13,7 +13,7 @@ from typing import BinaryIO
 from isal import igzip_lib, isal_zlib
 from msgspec import Struct
 
-from kbuild.binary.stream import CHUNK, PastLimit
+from kbuild.binary.stream import CHUNK, PastLimit, Stream
 from kbuild.model.wheel_facts import Problem
 
 MOST_MEMBERS = 100_000
@@ -92,6 +92,9 @@ class Archive:
             raise Damaged(f"it unpacks to {size} bytes, and the directory gives {entry.size}")
         if crc != entry.crc:
             raise Damaged("its CRC is wrong")
+
+    def stream(self, entry: Entry) -> Stream:
+        return Stream(entry.size, self.chunks(entry), lambda: self.chunks(entry))
 
     def _packed(self, offset: int, size: int) -> Iterator[bytes]:
         for start in range(offset, offset + size, CHUNK):

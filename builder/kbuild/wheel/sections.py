@@ -1,11 +1,10 @@
 """Which ELF sections of one member differ between two wheels."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 
 from kbuild.binary.elf import MAGIC, SHT_NOBITS, Elf
-from kbuild.binary.stream import CHUNK, Malformed, PastLimit, Stream
+from kbuild.binary.stream import CHUNK, Malformed, PastLimit
 from kbuild.wheel.archive import Archive, Damaged
 
 
@@ -22,8 +21,7 @@ def _section_hashes(wheel: Path, member: str) -> dict[str, bytes]:
     with wheel.open("rb") as file:
         archive = Archive(file)
         entry = next((entry for entry in archive.entries if entry.name == member), None)
-        chunks = entry and partial(archive.chunks, entry)
-        if not entry or not chunks or (stream := Stream(entry.size, chunks(), chunks)).read(0, 4) != MAGIC:
+        if entry is None or (stream := archive.stream(entry)).read(0, 4) != MAGIC:
             raise Malformed(f"{member} is not an ELF file")
         hashes = {}
         for section in sorted(Elf(stream).sections(), key=lambda section: section.offset):

@@ -11,7 +11,7 @@ from kbuild.formats import documents
 from kbuild.model.events import ignore
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Manifest
 from kbuild.model.receipt import RECEIPT_VERSION, Receipt
-from kbuild.system.files import CHUNK, PendingFile, locked
+from kbuild.system.files import PendingFile, copy_hashed, locked
 
 SUMS = "SHA256SUMS"
 
@@ -26,7 +26,7 @@ def deliver(out: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
         pending[0].file.write(text)
         for artifact in artifacts:
             pending.append(stack.enter_context(PendingFile(out / artifact.file)))
-            if _copy(files[artifact.file], pending[-1]) != artifact.sha256:
+            if copy_hashed(files[artifact.file], pending[-1].file) != artifact.sha256:
                 raise FailedError(f"{artifact.file} changed after it was hashed", fix="build again")
         stack.enter_context(locked(out))
         hashes = {each.file: each.sha256 for each in artifacts}
@@ -45,15 +45,6 @@ def deliver(out: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
             (out / name).unlink(missing_ok=True)
         for each in (*pending, complete):
             each.commit()
-
-
-def _copy(source: Path, target: PendingFile) -> str:
-    digest = hashlib.sha256()
-    with source.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-            target.file.write(chunk)
-    return digest.hexdigest()
 
 
 def _listed(out: Path, ours: list[str]) -> dict[str, str]:

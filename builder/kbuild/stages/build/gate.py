@@ -6,7 +6,7 @@ from kbuild.errors import CannotCheckError, FailedError
 from kbuild.host.torch_symbols import read_torch_symbols
 from kbuild.model import manifest as parts
 from kbuild.model.arch import sorted_archs
-from kbuild.model.binaries import highest_versions, summarise
+from kbuild.model.binaries import summarise, versions_needed
 from kbuild.model.events import ignore
 from kbuild.model.findings import CODES, Finding
 from kbuild.model.manifest import Artifact, Manifest
@@ -46,7 +46,7 @@ def _manifest(
 ) -> Manifest:
     assert facts.metadata and facts.tags
     cell, libraries, runner = job.cell, facts.libraries, tools.runner
-    needs = highest_versions([v for each in libraries for names in each.version_needs.values() for v in names])
+    needs = versions_needed(libraries)
     python_tag, _, platform_tag = facts.tags[0].split("-")
     return Manifest(
         schema_version=parts.MANIFEST_VERSION,
