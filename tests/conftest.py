@@ -14,10 +14,10 @@ from kbuild.model.sandbox import BUILD, TEMP, Mount, Sandbox
 from kbuild.recipe.lockfile import read_lock
 from kbuild.runners.bwrap import Bwrap
 from kbuild.stages.init import DEFAULT_LOCK
-from kbuild.stages.testing.environment import locked_torch
 from kbuild.system import cache
 from kbuild.system.process import run
 from kbuild.toolchain.compilers import installed_toolchain
+from kbuild.toolchain.sites import locked_torch
 from support import build
 
 settings.register_profile(

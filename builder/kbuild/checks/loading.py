@@ -27,9 +27,13 @@ def exec_stack(subject: Subject) -> Iterator[Finding]:
             )
 
 
+def is_relative(search_path: str) -> bool:
+    return re.match(r"\$(ORIGIN|\{ORIGIN\})(/|$)", search_path) is not None
+
+
 def search_paths(subject: Subject) -> Iterator[Finding]:
     for library in subject.loadable:
-        leaks = [path for path in library.search_paths if not re.match(r"\$(ORIGIN|\{ORIGIN\})(/|$)", path)]
+        leaks = [path for path in library.search_paths if not is_relative(path)]
         if leaks:
             yield finding(
                 "rpath-leak",

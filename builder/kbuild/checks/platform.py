@@ -87,15 +87,12 @@ def _against_policy(subject: Subject, library: Library, policy: Policy) -> Itera
 def undeclared_libraries(subject: Subject) -> Iterator[Finding]:
     policy = strictest_policy(subject.platforms)
     system = policy.libraries if policy else system_libraries()
-    required: set[str] = {canonicalize_name(requirement.name) for requirement in subject.required()}
+    required = {requirement.name for requirement in subject.required()}
     for library in subject.loadable:
         missing = [
             name
             for name in library.needed
-            if name not in system
-            and name not in subject.bundled
-            and not (PROVIDED_AT_RUN_TIME.match(name) or LOADER.match(name) or name.startswith("libc.musl"))
-            and not _from_requirement(name, required)
+            if name not in system and name not in subject.bundled and not supplied_by_others(name, required)
         ]
         if missing:
             yield finding(
@@ -105,6 +102,13 @@ def undeclared_libraries(subject: Subject) -> Iterator[Finding]:
                 "link them statically, ship them in the wheel, or require a package that has them.",
                 missing,
             )
+
+
+def supplied_by_others(library: str, required: set[str]) -> bool:
+    """By the driver, CUDA, torch, the loader or a required package."""
+    if PROVIDED_AT_RUN_TIME.match(library) or LOADER.match(library) or library.startswith("libc.musl"):
+        return True
+    return _from_requirement(library, set(map(canonicalize_name, required)))
 
 
 def _from_requirement(library: str, required: set[str]) -> bool:

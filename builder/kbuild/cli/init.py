@@ -9,11 +9,11 @@ from kbuild.cli.exits import PASSED
 
 @click.command("init")
 @click.argument("folder", default=".", metavar="[DIR]")
-@click.option("--template", default="cuda", metavar="NAME", help="Default: cuda.")
-@click.option("--name", metavar="NAME", help="The name of the project. Default: that of the folder.")
+@click.option("--template", metavar="NAME", help="For a new project. Default: cuda.")
+@click.option("--name", metavar="NAME", help="The name of a new project. Default: that of the folder.")
 @options.reporting
 def command(as_json: bool, **request: Any) -> int:
-    """Write a small project that builds as it is."""
+    """Write a small project that builds as it is, or the recipe for an existing one."""
     from kbuild.ui import progress, setup
 
     progress.report(lambda notify, **given: kbuild.init(**given), request, setup.show_init, as_json)

@@ -29,6 +29,12 @@ def sm_name(capability: Capability) -> str:
     return f"sm_{capability[0]}{capability[1]}"
 
 
+def dotted(arch: str) -> str:
+    """As torch spells it: '9.0a'."""
+    (major, minor), suffix = _split(arch)
+    return f"{major}.{minor}{suffix}"
+
+
 def sorted_archs(archs: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(archs), key=lambda arch: (numbers(arch), arch)))
 

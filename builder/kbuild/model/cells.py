@@ -16,6 +16,7 @@ from kbuild.model.versions import cuda_label, numbers
 
 MANYLINUX = "manylinux_2_28"
 MOST_CELLS = 10_000
+UNKNOWN = "*"  # A name or version that only the project's own build can tell.
 
 
 class Cell(Struct, frozen=True, kw_only=True):
@@ -47,14 +48,22 @@ class Cell(Struct, frozen=True, kw_only=True):
         return f">={self.torch_target}" if self.torch_target else f"=={self.torch}"
 
     def version(self, base: str) -> str:
-        return str(Version(f"{base}{'.' if '+' in base else '+'}{self.local_version}"))
+        text = f"{base}{'.' if '+' in base else '+'}{self.local_version}"
+        return text if base == UNKNOWN else str(Version(text))
 
-    def tag(self, *, manylinux: bool) -> str:
-        abi = self.python_tag if self.python else "none"
-        return f"{self.python_tag}-{abi}-{MANYLINUX if manylinux else 'linux'}_{self.cpu}"
+    def tag(self, *, manylinux: bool, interpreter: str | None = None) -> str:
+        """`interpreter` is the Python and ABI tags of the project's own backend. A classic wheel is narrower."""
+        first = f"{self.python_tag}-{self.python_tag}" if self.python else interpreter or "py3-none"
+        return f"{first}-{MANYLINUX if manylinux else 'linux'}_{self.cpu}"
 
-    def wheel_name(self, project: str, base: str, *, manylinux: bool) -> str:
-        return f"{import_name(project)}-{self.version(base)}-{self.tag(manylinux=manylinux)}.whl"
+    def wheel_name(self, project: str, base: str, *, manylinux: bool, interpreter: str | None = None) -> str:
+        tag = self.tag(manylinux=manylinux, interpreter=interpreter)
+        return f"{import_name(project)}-{self.version(base)}-{tag}.whl"
+
+
+def sandbox_python(recipe: Recipe, cell: Cell) -> str | None:
+    """The Python in a cell's toolchain. A stable-ABI build may need to run one that its wheel does not depend on."""
+    return cell.python or (min(recipe.matrix.python, key=numbers) if recipe.runs_python else None)
 
 
 def import_name(project: str) -> str:

@@ -26,7 +26,7 @@ class CondaPackage(Struct, frozen=True, kw_only=True):
 class LockedToolchain(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cuda: str
     cpu: str
-    python: str | None = None  # Only classic extensions need Python's headers.
+    python: str | None = None  # For classic extensions, and for builds that run Python.
     headers: tuple[str, ...] = ()
     packages: tuple[CondaPackage, ...]
     baseline: tuple[CondaPackage, ...]  # The oldest C++ runtime that manylinux_2_28 promises.
@@ -62,17 +62,29 @@ class LockedTorch(Struct, frozen=True, kw_only=True):
     cpu: str
     built_for: str  # The CUDA of these files. A stable-ABI build takes only headers, so it may differ.
     torch: PythonPackage
-    dependencies: tuple[PythonPackage, ...]  # Installed only to run tests.
+    dependencies: tuple[PythonPackage, ...]  # Installed only to run tests, and builds that import torch.
 
 
-class Lock(Struct, frozen=True, kw_only=True):
+class LockedRequirements(Struct, frozen=True, kw_only=True):
+    """What a build that runs Python needs on top of torch and its dependencies."""
+
+    requires: tuple[str, ...]
+    python: str
+    cpu: str
+    torch: str
+    packages: tuple[PythonPackage, ...]
+
+
+class Lock(Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema_version: int
     toolchains: tuple[LockedToolchain, ...] = ()
     torches: tuple[LockedTorch, ...] = ()
+    requirements: tuple[LockedRequirements, ...] = ()
 
 
-class CellLock(Struct, frozen=True):
+class CellLock(Struct, frozen=True, omit_defaults=True):
     """The part of a lock that one cell uses."""
 
     toolchain: LockedToolchain
     torch: LockedTorch
+    requirements: LockedRequirements | None = None

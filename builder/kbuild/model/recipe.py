@@ -15,6 +15,7 @@ RunnerName = Literal["auto", "bwrap", "podman", "docker", "inplace", "host"]
 SuiteName = Literal["cpu", "smoke", "bounded", "full"]
 
 Arch = Annotated[str, form(ARCH_PATTERN, "an architecture such as 89, 90a or 100f", sm=True)]
+Archs = Annotated[tuple[Arch, ...], Meta(min_length=1)]
 FamilyName = Annotated[str, form(r"[a-z0-9]+", "lower-case letters and digits", sm=True)]
 TorchVersion = Annotated[str, form(r"[0-9]+\.[0-9]+\.[0-9]+", "a full torch version such as 2.11.0")]
 TorchTarget = Annotated[str, form(r"2\.(9|[1-9][0-9])", "a torch release of 2.9 or later, such as 2.10")]
@@ -30,10 +31,10 @@ def _doc(text: str) -> Meta:
 
 
 class Project(Struct, frozen=True, kw_only=True):
-    path: Annotated[Text, _doc("The folder with pyproject.toml and CMakeLists.txt, from the recipe's.")] = "."
+    path: Annotated[Text, _doc("The folder with pyproject.toml or setup.py, from the recipe's.")] = "."
     packages: Annotated[
         tuple[Text, ...],
-        _doc("Python package folders to ship. Default: the project's name, in `.`, `python` or `src`."),
+        _doc("cmake: Python package folders to ship. Default: the project's name, in `.`, `python` or `src`."),
     ] = ()
     include: Annotated[tuple[Text, ...], _doc("The files that the build sees, as gitignore patterns.")] = ("*",)
     exclude: Annotated[tuple[Text, ...], _doc("Files to leave out again.")] = ()
@@ -61,18 +62,28 @@ class Matrix(Struct, frozen=True, kw_only=True):
 
 
 class Family(Struct, frozen=True, kw_only=True):
-    archs: Annotated[tuple[Arch, ...], Meta(min_length=1), _doc("Architectures compiled to SASS.")]
+    archs: Annotated[Archs, _doc("Architectures compiled to SASS.")]
     ptx: Annotated[tuple[Arch, ...], _doc("Architectures kept as PTX, for later GPUs to compile.")] = ()
 
 
 class Build(Struct, frozen=True, kw_only=True):
+    backend: Annotated[
+        Literal["cmake", "pep517"], _doc("kbuild's CMake module, or [the project's own build](adopting.md).")
+    ] = "cmake"
     abi: Annotated[
         Literal["stable", "classic"], _doc("torch's stable ABI, or ATen and pybind11 pinned to one torch.")
     ] = "stable"
     torch_target: Annotated[TorchTarget, _doc("The oldest torch that a stable-ABI wheel loads on.")] = "2.10"
     headers: Annotated[tuple[Text, ...], _doc("Extra conda-forge packages, such as `cutlass=4.3`.")] = ()
+    requires: Annotated[
+        tuple[Text, ...], _doc("pep517: Python packages that the build needs, besides `[build-system]`'s.")
+    ] = ()
     env: Annotated[dict[Variable, str], _doc("Variables set during the build. `--env` adds to them.")] = {}
     defines: Annotated[dict[Variable, str], _doc("CMake cache variables.")] = {}
+    config_settings: Annotated[dict[Text, str], _doc("pep517: settings for the backend, as pip's `-C`.")] = {}
+    source_sm: Annotated[
+        dict[Text, Archs], _doc("pep517: globs of sources that compile for some architectures only, with those.")
+    ] = {}
     image: Annotated[Image | None, _doc("Your own image for podman and Docker, pinned by digest.")] = None
     runner: Annotated[RunnerName, _doc("Where the compilers run.")] = "auto"
     jobs: Annotated[Count | None, _doc("Most compilers at once. Default: what cores and memory allow.")] = None
@@ -83,6 +94,7 @@ class Wheel(Struct, frozen=True, kw_only=True):
     required_files: Annotated[tuple[Text, ...], _doc("Globs that must each match a file in the wheel.")] = ()
     max_size: Annotated[Size | None, _doc("The largest wheel allowed, such as `50 MB`.")] = None
     guard: Annotated[bool, _doc("Check torch and the GPUs when the package is imported.")] = True
+    external: Annotated[tuple[Text, ...], _doc("pep517: globs of libraries not to bundle, such as `libnuma.so*`.")] = ()
 
 
 class Suite(Struct, frozen=True, kw_only=True):
@@ -113,6 +125,11 @@ class Recipe(Struct, frozen=True, kw_only=True):
     wheel: Wheel = field(default_factory=Wheel)
     tests: Tests = field(default_factory=Tests)
     waivers: tuple[Waiver, ...] = ()
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the sandbox needs Python, the whole torch and locked requirements."""
+        return self.build.backend == "pep517"
 
 
 DEFAULT_SUITES: dict[SuiteName, tuple[tuple[str, ...], int]] = {

@@ -3,6 +3,9 @@
 import re
 
 from msgspec import Struct
+from packaging.requirements import Requirement
+
+from kbuild.model.versions import numbers
 
 
 class TorchBuild(Struct, frozen=True):
@@ -18,6 +21,16 @@ class TorchSymbols(Struct, frozen=True):
     build: TorchBuild
     exports: frozenset[str]
     libraries: frozenset[str]
+
+
+def is_torch(requirement: Requirement) -> bool:
+    return requirement.name.lower() == "torch"
+
+
+def target_macro(release: str) -> str:
+    """The value of TORCH_TARGET_VERSION."""
+    major, minor = numbers(release)
+    return f"0x{major:02x}{minor:02x}000000000000"
 
 
 def torch_build(version_py: str) -> TorchBuild:

@@ -1,6 +1,7 @@
 """What git knows about the sources. It goes in the manifest, and never into a wheel."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def describe_source(project: Project, sources: Sources, others: Iterable[Path], 
         dirty=untracked or not changed.ok or bool(changed.stdout),
         subdirectory=project.folder.relative_to(top).as_posix(),
     )
+
+
+def nearest_version(folder: Path) -> str | None:
+    """The version in the latest tag."""
+    found = re.search(r"[0-9]+(\.[0-9]+)+", _git(folder, "describe", "--tags", "--abbrev=0").stdout)
+    return found[0] if found else None
 
 
 def export_commit(repository: Path, commit: str, subdirectory: str, target: Path) -> bool:

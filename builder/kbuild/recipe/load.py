@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct, structs
-from packaging.requirements import InvalidRequirement, Requirement
 from pyproject_metadata import StandardMetadata
 
 from kbuild.errors import UsageError, suggestion
@@ -15,10 +14,15 @@ from kbuild.formats.toml import Key, TomlFile
 from kbuild.model import gpus
 from kbuild.model.cells import family_for, import_name, known_families
 from kbuild.model.recipe import DEFAULT_SUITES, RECIPE_VERSION, Matrix, Recipe, Suite, Text
+from kbuild.model.torch import is_torch
 from kbuild.model.versions import numbers
+from kbuild.recipe.declared import BUILD_FILES, BuildSystem, Declared, read_declared, valid_requirements
 from kbuild.recipe.metadata import read_metadata
 
 RECIPE_FILE = "kbuild.toml"
+# The first bundles outside libraries. Older setup.py files import the second without asking for it.
+_ALWAYS_REQUIRED = ("auditwheel>=6.4,<7", "wheel")
+_PEP517_KEYS = (("build", "requires"), ("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"))
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,22 @@ class Project:
     recipe_path: Path
     lock_path: Path
     folder: Path
-    metadata: StandardMetadata
+    declared: Declared
+    metadata: StandardMetadata | None  # None where the project's own backend writes it.
 
     @property
     def name(self) -> str:
-        return self.metadata.name
+        return self.declared.name
 
     @property
     def version(self) -> str:
-        return str(self.metadata.version)
+        return self.declared.version
+
+    @property
+    def build_requires(self) -> tuple[str, ...]:
+        """Less torch, which the matrix chooses."""
+        lines = [*self.declared.system.requires, *self.recipe.build.requires, *_ALWAYS_REQUIRED]
+        return tuple(sorted({str(each) for each in valid_requirements(lines) if not is_torch(each)}))
 
 
 class NoRecipeError(UsageError):
@@ -51,16 +62,25 @@ def load_project(given: str | os.PathLike[str] | None = None, env: Mapping[str, 
     file, table = _find(Path(given or "."))
     recipe = file.decode(Recipe, RECIPE_VERSION, table)
     folder = (file.path.parent / recipe.project.path).resolve()
-    if not (folder / "pyproject.toml").is_file():
+    wanted = BUILD_FILES if recipe.build.backend == "pep517" else BUILD_FILES[:1]
+    if not any((folder / name).is_file() for name in wanted):
+        fix = "point project.path at the project's folder, which needs a [project] table with a name and version"
         raise file.error(
             (*table, "project", "path"),
-            f"{folder} has no pyproject.toml",
-            "point project.path at the project's folder, which needs a [project] table with a name and version",
+            f"{folder} has no {' or '.join(wanted)}",
+            'set build.backend = "pep517"' if (folder / "setup.py").is_file() else fix,
         )
-    metadata = read_metadata(folder)
-    recipe = _Resolver(file, table, recipe).resolve(folder, metadata.name, env or {})
+    declared, metadata = describe(folder, recipe)
+    recipe = _Resolver(file, table, recipe).resolve(folder, declared.name, env or {})
     lock = file.path.with_name("kbuild.lock") if table else file.path.with_suffix(".lock")
-    return Project(recipe, file.path.absolute(), lock.absolute(), folder, metadata)
+    return Project(recipe, file.path.absolute(), lock.absolute(), folder, declared, metadata)
+
+
+def describe(folder: Path, recipe: Recipe) -> tuple[Declared, StandardMetadata | None]:
+    if recipe.build.backend == "pep517":
+        return read_declared(folder), None
+    metadata = read_metadata(folder)
+    return Declared(metadata.name, str(metadata.version), BuildSystem(()), tuple(metadata.dependencies)), metadata
 
 
 def _find(path: Path) -> tuple[TomlFile, Key]:
@@ -86,7 +106,7 @@ def _no_recipe(folder: Path) -> NoRecipeError:
     return NoRecipeError(
         f"no recipe: neither {RECIPE_FILE} nor [tool.kbuild] in pyproject.toml",
         where=folder.absolute(),
-        fix="pass --recipe FILE, or start a project with `kbuild init DIR`",
+        fix="pass --recipe FILE, or run `kbuild init`, in an existing project or an empty folder",
     )
 
 
@@ -124,12 +144,16 @@ class _Resolver:
                     f"torch {torch} is older than the stable ABI's target, {recipe.build.torch_target}",
                     'use a later torch, lower build.torch_target, or set build.abi = "classic"',
                 )
-        for index, line in enumerate(recipe.tests.requires):
-            try:
-                Requirement(line)
-            except InvalidRequirement:
-                key = ("tests", "requires", index)
-                raise self._error(key, f"'{line}' is not a requirement", "write it as for pip: numpy>=2") from None
+        for table, lines in (("tests", recipe.tests.requires), ("build", recipe.build.requires)):
+            for index, line in enumerate(lines):
+                if not valid_requirements([line]):
+                    key = (table, "requires", index)
+                    raise self._error(key, f"'{line}' is not a requirement", "write it as for pip: numpy>=2")
+        foreign = _PEP517_KEYS if recipe.build.backend == "cmake" else [("project", "packages")]
+        for table, name in foreign:
+            if getattr(getattr(recipe, table), name):
+                message = f"{table}.{name} has no effect with the {recipe.build.backend} backend"
+                raise self._error((table, name), message, "remove it, or change build.backend")
 
     def _family(self, text: str, *key: str | int) -> str:
         known = known_families(self._recipe)
@@ -169,6 +193,8 @@ class _Resolver:
         return plain
 
     def _packages(self, folder: Path, name: str) -> tuple[str, ...]:
+        if self._recipe.build.backend == "pep517":
+            return ()
         given = self._recipe.project.packages
         packages = tuple(self._inside(path, "project", "packages", index) for index, path in enumerate(given))
         candidates = [parent + import_name(name) for parent in ("", "python/", "src/")]

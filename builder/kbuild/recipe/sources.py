@@ -10,6 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from kbuild.errors import FailedError, UsageError
+from kbuild.recipe.declared import BUILD_FILES
 from kbuild.recipe.load import Project
 from kbuild.recipe.metadata import metadata_files
 from kbuild.system.files import copy_hashed, remove_tree, sha256_file
@@ -40,8 +41,8 @@ class Sources:
 
 def scan_sources(project: Project) -> Sources:
     folder, settings = project.folder, project.recipe.project
-    included = _spec(project, settings.include, "include")
-    excluded = _spec(project, (*_ALWAYS_LEFT_OUT, *settings.exclude), "exclude")
+    included = _spec(project, settings.include, "project.include")
+    excluded = _spec(project, (*_ALWAYS_LEFT_OUT, *settings.exclude), "project.exclude")
     # The recipe and lock count as they were resolved, so that a comment in them changes no wheel.
     apart = {project.recipe_path.resolve(), project.lock_path.resolve()}
     packages = tuple(f"{package}/" for package in settings.packages)
@@ -49,8 +50,13 @@ def scan_sources(project: Project) -> Sources:
     def wanted(name: str) -> bool:
         return (included.match_file(name) or name.startswith(packages)) and folder / name not in apart
 
-    names = {*_walk(folder, "", excluded, wanted), *_relative(metadata_files(project.metadata, folder), folder)}
-    for needed in ("CMakeLists.txt", *(f"{package}__init__.py" for package in packages)):
+    if project.metadata:
+        always = metadata_files(project.metadata, folder)
+        essential = ["CMakeLists.txt", *(f"{package}__init__.py" for package in packages)]
+    else:
+        always, essential = [], [name for name in BUILD_FILES if (folder / name).is_file()]
+    names = {*_walk(folder, "", excluded, wanted), *_relative(always, folder)}
+    for needed in essential:
         if needed not in names:
             cause = (
                 "project.include and project.exclude leave out" if (folder / needed).exists() else "the project has no"
@@ -66,6 +72,11 @@ def test_files(project: Project) -> dict[str, Path]:
         return {}
     names = _walk(folder, f"{path}/", GitIgnoreSpec.from_lines(_ALWAYS_LEFT_OUT), lambda _: True)
     return {f"tests/{name.removeprefix(f'{path}/')}": folder / name for name in names}
+
+
+def matching(project: Project, sources: Sources, pattern: str) -> list[str]:
+    """The sources that one gitignore pattern of the recipe selects."""
+    return list(map(str, _spec(project, (pattern,), "build.source_sm").match_files(sources.files)))
 
 
 def mirror(sources: Sources, target: Path) -> None:
@@ -107,7 +118,7 @@ def _spec(project: Project, patterns: tuple[str, ...], key: str) -> GitIgnoreSpe
             pattern.removeprefix(".") if pattern[:2] == "./" else pattern for pattern in patterns
         )
     except ValueError as error:
-        raise UsageError(str(error), where=f"{project.recipe_path}: project.{key}", fix="correct the pattern") from None
+        raise UsageError(str(error), where=f"{project.recipe_path}: {key}", fix="correct the pattern") from None
 
 
 def _walk(root: Path, start: str, excluded: GitIgnoreSpec, wanted: Callable[[str], bool]) -> Iterator[str]:

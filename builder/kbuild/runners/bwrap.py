@@ -33,7 +33,7 @@ class Bwrap(Runner):
         options += ["--ro-bind", str(self._root), "/", "--proc", "/proc", "--dev", "/dev"]
         for mount in sandbox.mounts:
             options += ["--bind" if mount.writable else "--ro-bind", str(mount.host), mount.guest]
-        for name, value in {"PATH": LOCKED_PATH, **sandbox.env}.items():
+        for name, value in sandbox.variables({"PATH": LOCKED_PATH}).items():
             options += ["--setenv", name, value]
         # bwrap is the sandbox's first process, where /proc shows its environment: so it is given none.
         return Command([self._program, *options, "--chdir", sandbox.cwd, "--", *self.tethered(argv, interactive)], {})

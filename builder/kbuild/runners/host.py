@@ -41,5 +41,5 @@ class Host(Runner):
         return name
 
     def command(self, sandbox: Sandbox, argv: Sequence[str], *, interactive: bool = False) -> Command:
-        env = {**os.environ, "CUDACXX": self.nvcc or "nvcc", **sandbox.env}
+        env = sandbox.variables({**os.environ, "CUDACXX": self.nvcc or "nvcc"})
         return Command(self.tethered(argv, interactive), env, Path(sandbox.cwd))

@@ -48,7 +48,7 @@ class InPlace(Runner):
             origin.write_text(str(mount.host))
 
     def command(self, sandbox: Sandbox, argv: Sequence[str], *, interactive: bool = False) -> Command:
-        return Command(self.tethered(argv, interactive), {"PATH": LOCKED_PATH, **sandbox.env}, Path(sandbox.cwd))
+        return Command(self.tethered(argv, interactive), sandbox.variables({"PATH": LOCKED_PATH}), Path(sandbox.cwd))
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -74,7 +74,7 @@ class Engine(Runner):
             # Named, CMake takes them from PATH. Otherwise it would look in the lock's prefix first.
             env = {"CC": "cc", "CXX": "c++", "CUDACXX": "nvcc", **self._image_env, "PATH": path}
         # Engines add variables of their own, and proxy passwords from the client's settings: `env -i` drops them.
-        variables = [f"{name}={value}" for name, value in (env | sandbox.env).items()]
+        variables = [f"{name}={value}" for name, value in sandbox.variables(env).items()]
         inside = [f"--entrypoint={self.tool('env')}", self.image, "-i", *variables, *self.tethered(argv, interactive)]
         remove = [*self._program, "rm", "--force", *(["--time=0"] if self.name == "podman" else []), container]
         return Command([*self._program, "run", *options, *map(_mount_option, mounts), *inside], cleanup=remove)

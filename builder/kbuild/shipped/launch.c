@@ -1,7 +1,8 @@
 /* The compiler launcher: `launch FOLDER COMPILER ARGS...`.
  *
  * It asks kbuild, over the socket in FOLDER, when this file may compile and with how many threads, and
- * reports the peak memory that it took. With no kbuild there, as in `kbuild shell`, it just compiles.
+ * reports the peak memory that it took and the object's size. With no kbuild there, as in `kbuild shell`,
+ * it just compiles.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -32,10 +34,11 @@ int main(int argc, char **argv) {
   int channel = connect_to_kbuild(argv[1]);
   if (channel < 0) execute(argv + 2);
 
-  const char *source = "";
+  const char *source = "", *object = "";
   int targets = 0; /* nvcc can use one thread for each. */
   for (int i = 2; i < argc; i++) {
     if (strcmp(argv[i - 1], "-c") == 0) source = argv[i];
+    if (strcmp(argv[i - 1], "-o") == 0) object = argv[i];
     if (strstr(argv[i], "arch=compute_")) targets++;
   }
   char reply[16] = {0}, flag[32];
@@ -57,7 +60,8 @@ int main(int argc, char **argv) {
     perror("launch");
     return 1;
   }
-  dprintf(channel, "%ld\n", usage.ru_maxrss);
+  struct stat written;
+  dprintf(channel, "%ld %ld\n", usage.ru_maxrss, stat(object, &written) == 0 ? (long)written.st_size : 0L);
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   fprintf(stderr, "%s: the compiler died due to signal %d\n", source, WTERMSIG(status));
   return 128 + WTERMSIG(status);

@@ -80,7 +80,7 @@ def _sha256(path: Path) -> str:
 def main() -> int:
     request = json.loads(Path(sys.argv[1]).read_text())
     recorder = Recorder(request["events"])
-    for name in request["imports"]:
+    for name in ("torch", *request["imports"]):  # A bare extension module needs torch's libraries loaded.
         recorder.write("started", f"import {name}")
         try:
             importlib.import_module(name)

@@ -1,14 +1,20 @@
-"""Init: a small project that builds as it is."""
+"""Init: a small project that builds as it is, or the recipe for one that exists."""
 
+import contextlib
 import keyword
 import os
 import re
 import sys
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kbuild.errors import UsageError, suggestion
+from kbuild.model.cells import UNKNOWN, import_name
+from kbuild.recipe.declared import BUILD_FILES, read_declared
+from kbuild.recipe.load import RECIPE_FILE, NoRecipeError, load_project
+from kbuild.recipe.lockfile import read_lock, write_lock
+from kbuild.stages.adopt import kind_of, recipe_for
 from kbuild.system.files import write_atomic
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -23,11 +29,16 @@ class InitReport(Struct, frozen=True, kw_only=True):
     name: str
     package: str
     files: tuple[str, ...]
+    kind: str | None = None  # Of an existing project's build.
+    assumed: tuple[str, ...] = ()
 
 
-def init(folder: str | os.PathLike[str] = ".", *, template: str = "cuda", name: str | None = None) -> InitReport:
-    """The project is named after the folder unless `name` is given. No file is ever overwritten."""
+def init(folder: str | os.PathLike[str] = ".", *, template: str | None = None, name: str | None = None) -> InitReport:
+    """A new project is named after the folder unless `name` is given. No file is ever overwritten."""
     target = Path(folder).resolve()
+    if template is None and name is None and any((target / each).is_file() for each in BUILD_FILES):
+        return _adopt(target)
+    template = template or "cuda"
     known = sorted(path.name for path in TEMPLATES.iterdir() if (path / "kbuild.toml").exists())
     if template not in known:
         raise UsageError(f"there is no template '{template}'", fix=suggestion(template, known))
@@ -49,6 +60,31 @@ def init(folder: str | os.PathLike[str] = ".", *, template: str = "cuda", name: 
     for relative, text in files.items():
         write_atomic(target / relative, text.encode())
     return InitReport(folder=str(target), name=project, package=package, files=tuple(files))
+
+
+def _adopt(folder: Path) -> InitReport:
+    with contextlib.suppress(NoRecipeError):
+        raise UsageError(
+            f"{folder} already has a recipe, {load_project(folder).recipe_path.name}",
+            fix="edit it, or remove it first. Nothing was written",
+        )
+    declared = read_declared(folder)
+    text, assumed = recipe_for(folder, declared)
+    write_atomic(folder / RECIPE_FILE, text.encode())
+    files = [RECIPE_FILE]
+    if not os.path.lexists(folder / DEFAULT_LOCK.name):
+        # Projects that start from the same pins share one installed torch.
+        write_lock(folder / DEFAULT_LOCK.name, structs.replace(read_lock(DEFAULT_LOCK), toolchains=()))
+        files.append(DEFAULT_LOCK.name)
+    name = folder.name if declared.name == UNKNOWN else declared.name
+    return InitReport(
+        folder=str(folder),
+        name=name,
+        package=import_name(name),
+        files=tuple(files),
+        kind=kind_of(declared),
+        assumed=tuple(assumed),
+    )
 
 
 def _package_name(text: str, *, given: bool) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kbuild.errors import UsageError
 from kbuild.host.gpus import with_local_gpus
-from kbuild.model.cells import Selection, plan_cells
+from kbuild.model.cells import UNKNOWN, Selection, plan_cells
 from kbuild.model.forms import Words as Words
 from kbuild.model.forms import split
 from kbuild.recipe.load import load_project
@@ -45,12 +45,13 @@ def plan(
     project = load_project(recipe)
     cells = plan_cells(project.recipe, select(sm, cuda, torch, python_version, cpu, cell))
     manylinux = project.recipe.build.runner != "host"
+    interpreter = UNKNOWN if project.recipe.build.backend == "pep517" else None
     return Plan(
         cells=tuple(
             PlannedCell(
                 id=each.id,
                 sm=each.sm,
-                wheel=each.wheel_name(project.name, project.version, manylinux=manylinux),
+                wheel=each.wheel_name(project.name, project.version, manylinux=manylinux, interpreter=interpreter),
                 archs=each.archs,
                 cuda=each.cuda,
                 torch=each.torch,

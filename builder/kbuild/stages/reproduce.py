@@ -13,8 +13,7 @@ from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.findings import some
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Manifest
 from kbuild.recipe.git import export_commit
-from kbuild.recipe.load import NoRecipeError, Project, load_project
-from kbuild.recipe.metadata import read_metadata
+from kbuild.recipe.load import NoRecipeError, Project, describe, load_project
 from kbuild.recipe.sources import scan_sources
 from kbuild.stages.build import choose_runner, make_budget
 from kbuild.stages.build.job import Job, this_kbuild
@@ -70,7 +69,7 @@ def reproduce(
     with tempfile.TemporaryDirectory(prefix="kbuild-reproduce-") as scratch:
         folder, origin = _sources(manifest, recipe, Path(scratch), notify)
         names = (folder / name for name in (manifest.source.recipe_file, manifest.source.lock_file))
-        project = Project(manifest.recipe, next(names), next(names), folder, read_metadata(folder))
+        project = Project(manifest.recipe, next(names), next(names), folder, *describe(folder, manifest.recipe))
         job = Job(project, scan_sources(project), manifest.cell, manifest.toolchain.lock)
         (built,) = run_jobs(
             [job],

@@ -10,6 +10,7 @@ from kbuild.model import sandbox as paths
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.recipe.load import load_project
 from kbuild.stages.build import choose_runner, plan_jobs
+from kbuild.stages.build.pep517.environment import prepare, reset
 from kbuild.stages.build.tools import Toolshed
 from kbuild.stages.build.workspace import open_workspace
 from kbuild.stages.plan import PathLike, Words, checked_env, select
@@ -42,6 +43,9 @@ def shell(
         with open_workspace(job, tools, notify, threading.Event(), log="shell.log") as workspace:
             # Whatever is done in here must not reach a wheel, so the next build starts from a clean folder.
             (workspace.folder / "configured").unlink(missing_ok=True)
+            if job.recipe.build.backend == "pep517":
+                prepare(workspace)
+                reset(workspace)
             sources, build = workspace.inside[paths.SOURCES], workspace.inside[paths.BUILD]
             notify(Notice(f"{job.cell.id} under {tools.runner.name}: sources in {sources}, build in {build}"))
             on_ready()

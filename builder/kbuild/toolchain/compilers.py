@@ -7,12 +7,14 @@ from pathlib import Path
 from kbuild.model.cells import Cell
 from kbuild.model.events import Listener, Progress
 from kbuild.model.lock import LockedToolchain
-from kbuild.model.sandbox import BASELINE, MOUNT_POINTS, PREFIX, TOOLCHAIN_MARK, WORK, Toolchain
+from kbuild.model.sandbox import BASELINE, CUDA_HOME, MOUNT_POINTS, PREFIX, TOOLCHAIN_MARK, WORK, Toolchain
 from kbuild.system import cache
 from kbuild.system.files import remove_tree
 
-_LAYOUT = 1  # Raised when `_arrange` changes, so that toolchains in caches are made again.
+_LAYOUT = 2  # Raised when `_arrange` changes, so that toolchains in caches are made again.
 _TOOLS = "cmake>=4.1 ninja>=1.12 ccache>=4.11 bash coreutils findutils grep sed bubblewrap"
+# What setup.py files and their helpers take for granted, and what auditwheel edits libraries with.
+_SCRIPTING = "git make patch patchelf which gawk tar gzip"
 _CUDA = "cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-driver-dev cuda-cuobjdump"
 # ATen's CUDA headers include these. The libraries behind them are 600 MB, and torch brings its own.
 _ATEN_HEADERS = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev")
@@ -20,21 +22,21 @@ _ATEN_HEADERS = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev")
 _BASELINE = ("libstdcxx-ng", "libgcc-ng")
 
 
-def lock_toolchain(cell: Cell, headers: tuple[str, ...]) -> LockedToolchain:
+def lock_toolchain(cell: Cell, python: str | None, headers: tuple[str, ...]) -> LockedToolchain:
     from kbuild.toolchain.conda import SUBDIRS, Channel
 
     channel, subdir = Channel(), SUBDIRS[cell.cpu]
     cuda = f"cuda-version={cell.cuda}"
     specs = [f"gxx_impl_{subdir}=13.4", f"sysroot_{subdir}=2.28", cuda, *_CUDA.split(), *_TOOLS.split(), *headers]
-    packages = channel.solve([*specs, f"python={cell.python}"] if cell.python else specs, cell.cpu)
-    if cell.python:
+    packages = channel.solve([*specs, f"python={python}", *_SCRIPTING.split()] if python else specs, cell.cpu)
+    if python:
         lacking = set(_ATEN_HEADERS) - {package.name for package in packages}
         packages += [each for each in channel.solve([cuda, *_ATEN_HEADERS], cell.cpu) if each.name in lacking]
     baseline = channel.solve([f"{name}=7.5.0" for name in _BASELINE], cell.cpu)
     return LockedToolchain(
         cuda=cell.cuda,
         cpu=cell.cpu,
-        python=cell.python,
+        python=python,
         headers=tuple(sorted(headers)),
         packages=tuple(packages),
         baseline=tuple(package for package in baseline if package.name in _BASELINE),
@@ -67,7 +69,17 @@ def installed_toolchain(locked: LockedToolchain, notify: Listener) -> Iterator[T
 
 def _arrange(root: Path, cpu: str, name: str) -> None:
     prefix, triple = root / PREFIX[1:], f"{cpu}-conda-linux-gnu"
-    for folder in ("usr/bin", "etc", "dev", "proc", "sys", "run", "var/tmp", *(path[1:] for path in MOUNT_POINTS)):
+    for folder in (
+        "usr/bin",
+        "usr/local",
+        "etc",
+        "dev",
+        "proc",
+        "sys",
+        "run",
+        "var/tmp",
+        *(path[1:] for path in MOUNT_POINTS),
+    ):
         (root / folder).mkdir(parents=True, exist_ok=True)
     for folder in ("tmp", "var/tmp", WORK[1:]):
         (root / folder).chmod(0o1777)
@@ -75,6 +87,7 @@ def _arrange(root: Path, cpu: str, name: str) -> None:
     for link in ("lib", "lib64", "usr/lib", "usr/lib64"):
         (root / link).symlink_to(f"{'../' * link.count('/')}{PREFIX[1:]}/{triple}/sysroot/lib64")
     (root / "bin").symlink_to("usr/bin")
+    (root / "usr/local/cuda").symlink_to(f"../..{CUDA_HOME}")  # Many projects name this path outright.
     for link, target in (("sh", "bash"), ("bash", "bash"), ("env", "env")):
         (root / "usr/bin" / link).symlink_to(f"../..{PREFIX}/bin/{target}")
     for tool in list(prefix.glob(f"bin/{triple}-*")):

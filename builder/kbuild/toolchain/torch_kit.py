@@ -37,7 +37,7 @@ def kit_in(folder: Path) -> TorchKit:
 
 @contextlib.contextmanager
 def locked_kit(locked: LockedTorch, cell: Cell, notify: Listener) -> Iterator[TorchKit]:
-    wheel, stable = wheel_for(locked, cell), cell.python is None
+    wheel, stable = wheel_for(locked, cell, cell.python), cell.python is None
     task = f"torch {locked.torch.version}"
 
     def fill(folder: Path) -> None:

@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 
 def show_init(console: Console, report: "InitReport") -> None:
-    line(console, ("wrote ", "green"), f"{report.name}, {len(report.files)} files. Next:")
+    if report.kind:
+        line(console, ("found ", "green"), f"{report.name}, which is built by {report.kind}. Assumed:")
+        for assumption in report.assumed:
+            line(console, f"  - {assumption}")
+        line(console, ("wrote ", "green"), f"{' and '.join(report.files)}, and changed no other file. Next:")
+    else:
+        line(console, ("wrote ", "green"), f"{report.name}, {len(report.files)} files. Next:")
     line(console, f"  cd {shlex.quote(report.folder)} && kbuild build --sm 90")
 
 

@@ -21,6 +21,7 @@ from kbuild.runners.choose import candidates
 from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.job import Job
 from kbuild.stages.build.pack import requirements
+from kbuild.stages.build.pep517.environment import source_archs
 from kbuild.stages.build.report import BuildReport
 from kbuild.stages.build.schedule import run_jobs
 from kbuild.stages.build.tools import host_recipe
@@ -76,7 +77,7 @@ def build(
         notify=notify,
     )
     if target and (wheel := results[0].path):
-        _install(Path(wheel), project, target, notify)
+        _install(Path(wheel), target, notify)
         return BuildReport(cells=tuple(results), installed=target.executable)
     return BuildReport(cells=tuple(results))
 
@@ -125,13 +126,14 @@ def plan_jobs(
     sources = scan_sources(project)
     for each in cells:
         requirements(Job(project, sources, each, None))
+        source_archs(Job(project, sources, each, None))
     locks = {} if host_python else locks_for(project, cells, frozen=locked, notify=notify)
     return [Job(project, sources, each, locks.get(each)) for each in cells]
 
 
-def _install(wheel: Path, project: Project, target: Interpreter, notify: Listener) -> None:
+def _install(wheel: Path, target: Interpreter, notify: Listener) -> None:
     """Without dependencies, which would risk replacing the environment's torch."""
-    args = ["pip", "install", f"--python={target.executable}", "--no-deps", f"--reinstall-package={project.name}"]
+    args = ["pip", "install", f"--python={target.executable}", "--no-deps", "--reinstall"]
     result = uv_offline(*args, wheel)
     if not result.ok:
         raise FailedError(

@@ -11,22 +11,17 @@ from msgspec import structs
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.events import Listener, Progress
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Artifact, Manifest, Source
-from kbuild.stages.build import finished
-from kbuild.stages.build.budget import Budget, Claim
-from kbuild.stages.build.compile import compile_cell
-from kbuild.stages.build.configure import cmake_table, configure, is_configured
+from kbuild.stages.build import cmake, finished, pep517
+from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.dist import deliver
-from kbuild.stages.build.finish import finish
 from kbuild.stages.build.gate import gate
 from kbuild.stages.build.job import Job
-from kbuild.stages.build.pack import pack, stamp_for
-from kbuild.stages.build.report import CellResult, CompiledFile, Failure, GateError
+from kbuild.stages.build.pack import pack
+from kbuild.stages.build.report import CellResult, Failure, GateError
 from kbuild.stages.build.tools import Tools
 from kbuild.stages.build.workspace import Workspace, home_of, open_workspace
 from kbuild.system.files import sha256_file
 from kbuild.wheel.writer import write_tarball
-
-_CMAKE_PEAK = 300 << 20
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ def build_cell(job: Job, tools: Tools, run: Run) -> CellResult:
         with open_workspace(job, tools, run.notify, run.cancel, fresh=not run.use_cache) as workspace:
             log = str(home_of(job) / "build.log")
             # Another kbuild may have finished it while this one waited for the folder.
-            result = from_cache(job, run) or _build(job, workspace, run)
+            result = from_cache(job, run) or _build(workspace, run)
     except (KbuildError, OSError) as error:
         result = failure(job, error)
     run.notify(Progress(job.cell.id, result.status, finished=True))
@@ -79,34 +74,24 @@ def failure(job: Job, error: KbuildError | OSError) -> CellResult:
     return CellResult(id=job.cell.id, sm=job.cell.sm, status="failed", error=Failure.of(known), findings=findings)
 
 
-def _build(job: Job, workspace: Workspace, run: Run) -> CellResult:
-    def step(status: str) -> None:
-        run.notify(Progress(job.cell.id, status))
-
-    if not run.use_cache or not is_configured(workspace):
-        with run.budget.slot(Claim(_CMAKE_PEAK), run.cancel):
-            step("configuring")
-            configure(workspace)
-    compiled: list[CompiledFile] = compile_cell(workspace, run.budget, run.notify)
-
-    step("packing")
-    built, symbols = finish(workspace, run.debug_symbols)
-    stamp = stamp_for(job, cmake_table(workspace, "kbuild-sources.txt"), workspace.tools.torch.cxx11_abi)
+def _build(workspace: Workspace, run: Run) -> CellResult:
+    backend = pep517.build if workspace.job.recipe.build.backend == "pep517" else cmake.build
+    built = backend(workspace, run.budget, run.debug_symbols, run.notify)
+    job = built.job
     wheel = workspace.folder / "out" / job.wheel_name
     files = {wheel.name: wheel}
     try:
-        pack(job, workspace.folder / "src", built, stamp, wheel)
-        step("checking")
-        versions = {tool: " ".join(words).strip() for tool, words in cmake_table(workspace, "kbuild-tools.txt").items()}
-        manifest = gate(job, workspace.tools, wheel, versions)
+        pack(built, workspace.tools.torch.cxx11_abi, wheel)
+        run.notify(Progress(job.cell.id, "checking"))
+        manifest = gate(built, workspace.tools, wheel, run.notify)
         if run.debug_symbols:
             archive = files[wheel.name + SYMBOLS_SUFFIX] = wheel.with_name(wheel.name + SYMBOLS_SUFFIX)
-            write_tarball(archive, symbols)
+            write_tarball(archive, built.symbols)
             manifest = structs.replace(manifest, symbols=_artifact(archive.name, archive))
         if job.lock:
             with contextlib.suppress(OSError):  # A full cache costs only the next build's time.
                 finished.store(job, manifest, files)
-        return structs.replace(_record(job, run, manifest, files), files=tuple(compiled))
+        return structs.replace(_record(job, run, manifest, files), files=tuple(built.compiled))
     finally:
         # A file that failed the gate must not lie about with a manylinux name.
         for path in files.values():

@@ -1,8 +1,7 @@
-"""Running Ninja within the budget, and again with fewer jobs when a compiler is killed for memory."""
+"""Running a build within the budget, and again with fewer jobs when a compiler is killed for memory."""
 
-import contextlib
 import re
-import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -12,11 +11,9 @@ from kbuild.model import sandbox as paths
 from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.forms import format_size
 from kbuild.stages.build.budget import Budget
-from kbuild.stages.build.configure import fix_for
 from kbuild.stages.build.launches import Launches, Peaks
 from kbuild.stages.build.report import CompiledFile
 from kbuild.stages.build.workspace import Workspace
-from kbuild.system.files import remove_tree
 from kbuild.system.process import Finished
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
@@ -29,15 +26,21 @@ _OUT_OF_MEMORY = re.compile(
 _MOST_ERROR_LINES = 60
 
 
-def compile_cell(workspace: Workspace, budget: Budget, notify: Listener) -> list[CompiledFile]:
-    """Compile, link and install into build/stage."""
+# Gets a build ready to run with so many jobs, and gives its command.
+Start = Callable[[int], list[str]]
+# Says what went wrong, from the whole output, the source that did not compile if any, and the words on it.
+Explain = Callable[[Finished, str, str], FailedError]
+
+
+def compile_cell(
+    workspace: Workspace, start: Start, explain: Explain, budget: Budget, notify: Listener
+) -> list[CompiledFile]:
     cell = workspace.job.cell
     peaks = Peaks(workspace.objects / f"peaks-{cell.id}.json")
     files: list[CompiledFile] = []
     while True:
         limits = budget.limits
-        remove_tree(workspace.folder / "build" / "stage")
-        result, attempt = _ninja(workspace, budget, peaks, notify)
+        result, attempt = _attempt(workspace, start, budget, peaks, notify)
         files += attempt
         if result.ok:
             peaks.learn(files)
@@ -45,13 +48,10 @@ def compile_cell(workspace: Workspace, budget: Budget, notify: Listener) -> list
         source, output = _first_failure(result)
         # A compiler that failed stopped short of its peak.
         peaks.learn([file for file in attempt if file.source != source or _OUT_OF_MEMORY.search(output)])
-        name = source.removeprefix(f"{workspace.inside[paths.SOURCES]}/") or "a build step"
+        relative = source.removeprefix(f"{workspace.inside[paths.SOURCES]}/")
+        name = relative or "a build step"
         if not _OUT_OF_MEMORY.search(output) and result.code not in (-9, 137):
-            raise FailedError(
-                f"{name} did not compile" if source else "the build failed",
-                fix=fix_for(workspace, output),
-                output=workspace.as_users_paths(output),
-            )
+            raise explain(result, relative, output)
         if not budget.shrink(limits, threaded=any(file.threads > 1 for file in attempt)):
             raise FailedError(
                 f"the compiler of {name} was killed for lack of memory, even with one job and one thread",
@@ -63,7 +63,9 @@ def compile_cell(workspace: Workspace, budget: Budget, notify: Listener) -> list
         notify(Notice(f"{cell.id}: {text}", warning=True))
 
 
-def _ninja(workspace: Workspace, budget: Budget, peaks: Peaks, notify: Listener) -> tuple[Finished, list[CompiledFile]]:
+def _attempt(
+    workspace: Workspace, start: Start, budget: Budget, peaks: Peaks, notify: Listener
+) -> tuple[Finished, list[CompiledFile]]:
     done, total = 0, None
 
     def show() -> None:
@@ -81,9 +83,7 @@ def _ninja(workspace: Workspace, budget: Budget, peaks: Peaks, notify: Listener)
     statistics.unlink(missing_ok=True)
     with launches.serving(workspace.folder / "tools") as admitted:
         jobs = budget.jobs if admitted else max(1, min(budget.jobs, budget.memory // peaks.expected("")))
-        result = workspace.run(
-            [workspace.tools.runner.tool("ninja"), "-C", "cmake", "-v", f"-j{jobs}", "install"], on_line
-        )
+        result = workspace.run(start(jobs), on_line)
     hits = _cache_hits(statistics)
     return result, [msgspec.structs.replace(file, cached=file.source in hits) for file in launches.finished]
 
@@ -107,24 +107,10 @@ def _first_failure(result: Finished) -> tuple[str, str]:
     return (source[1] or source[2]) if source else "", "\n".join(lines[start : start + _MOST_ERROR_LINES])
 
 
-class _Entry(msgspec.Struct):
-    directory: str
-    file: str
-    command: str
-
-
 def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:
-    build, sizes = workspace.folder / "build", {}
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-        for entry in msgspec.json.decode((build / "cmake/compile_commands.json").read_bytes(), type=list[_Entry]):
-            words = shlex.split(entry.command)
-            output = build / Path(entry.directory, words[words.index("-o") + 1]).relative_to(
-                workspace.inside[paths.BUILD]
-            )
-            sizes[entry.file] = output.stat().st_size if output.exists() else 0
     own = f"{workspace.inside[paths.SOURCES]}/"
     return [
-        msgspec.structs.replace(file, source=file.source.removeprefix(own), object_size=sizes.get(file.source, 0))
+        msgspec.structs.replace(file, source=file.source.removeprefix(own))
         for file in sorted(files, key=lambda file: -file.seconds)
         if not file.source.startswith(workspace.inside[paths.TORCH])  # The stubs are kbuild's own business.
     ]

@@ -2,21 +2,19 @@
 
 import hashlib
 import os
-import shutil
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from kbuild.errors import DISK_FULL, FailedError
+from kbuild.errors import FailedError
 from kbuild.model import sandbox as paths
 from kbuild.model.cells import known_families
-from kbuild.model.versions import numbers
+from kbuild.model.torch import target_macro
 from kbuild.stages.build.job import digest_of, this_kbuild
 from kbuild.stages.build.reuse import configure_inputs
 from kbuild.stages.build.workspace import Workspace
-from kbuild.system.files import remove_tree, write_atomic
+from kbuild.system.files import write_atomic
 
 # Stands where the build id will be, until the stripped file has a hash.
 BUILD_ID_MARK = hashlib.sha256(b"kbuild build id").digest()[:20]
-_ROOM_TO_COMPILE = 128 << 20
 _HOST_SETTINGS = ("CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
 
@@ -25,7 +23,6 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
     cell, families = job.cell, known_families(job.recipe)
     build = inside[paths.BUILD]
     launcher = [f"{build}/launch", inside[paths.TOOLS], *([tools.runner.tool("ccache")] if workspace.sandboxed else [])]
-    target = numbers(cell.torch_target) if cell.torch_target else None
     archs = [*(f"{arch}-real" for arch in cell.archs), *(f"{arch}-virtual" for arch in cell.ptx)]
     values: dict[str, str | list[str] | tuple[str, ...]] = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -49,7 +46,7 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
         **{f"KBUILD_FAMILY_{name}": family.archs for name, family in families.items()},
         "KBUILD_PACKAGES": [PurePosixPath(package).name for package in job.recipe.project.packages],
         "KBUILD_TORCH": inside[paths.TORCH],
-        "KBUILD_TORCH_TARGET": f"0x{target[0]:02x}{target[1]:02x}000000000000" if target else "",
+        "KBUILD_TORCH_TARGET": target_macro(cell.torch_target) if cell.torch_target else "",
         "KBUILD_CXX11_ABI": str(int(tools.torch.cxx11_abi)),
         "KBUILD_INCLUDES": tools.includes,
         "KBUILD_MODULE_SUFFIX": f".cpython-{cell.python_tag[2:]}-{cell.cpu}-linux-gnu.so" if cell.python else ".so",
@@ -81,31 +78,30 @@ def is_configured(workspace: Workspace) -> bool:
 
 
 def configure(workspace: Workspace) -> None:
-    """The objects that this throws away come back from ccache."""
-    mark, inside = workspace.folder / "configured", workspace.inside
+    mark = workspace.folder / "configured"
     mark.unlink(missing_ok=True)
-    for path in (workspace.folder / "build").iterdir():
-        remove_tree(path)
-    launcher = ["cc", "-o", f"{inside[paths.BUILD]}/launch", f"{inside[paths.TOOLS]}/launch.c"]
-    for argv in (launcher, cmake_arguments(workspace)):
-        result = workspace.run(argv)
-        if not result.ok:
-            _, found, error = result.stdout.partition("CMake Error")
-            output = (found + error).partition("-- Configuring incomplete")[0].strip() or result.tail()
-            raise FailedError(
-                "CMake could not configure the project",
-                where=workspace.job.project.folder / "CMakeLists.txt",
-                fix=fix_for(workspace, output),
-                output=workspace.as_users_paths(output),
-            )
+    workspace.empty_build()
+    result = workspace.run(cmake_arguments(workspace))
+    if not result.ok:
+        output = cmake_error(result.stdout) or result.tail()
+        raise FailedError(
+            "CMake could not configure the project",
+            where=workspace.job.project.folder / "CMakeLists.txt",
+            fix=fix_for(workspace, output),
+            output=workspace.as_users_paths(output),
+        )
     write_atomic(mark, configuration_key(workspace).encode())
+
+
+def cmake_error(output: str) -> str:
+    _, found, error = output.partition("CMake Error")
+    return (found + error).partition("-- Configuring incomplete")[0].strip()
 
 
 def fix_for(workspace: Workspace, output: str) -> str:
     """The usual causes of a failure in the sandbox."""
-    # nvcc can fail without a word when it cannot write, and removes its temporary files as it goes.
-    if "No space left on device" in output or shutil.disk_usage(workspace.folder).free < _ROOM_TO_COMPILE:
-        return DISK_FULL
+    if full := workspace.disk_fix(output):
+        return full
     offline = "the build has no network: list the package in build.headers, or add its files to the project"
     unstable = 'that is torch\'s C++ API: use torch/csrc/stable, or set build.abi = "classic"'
     causes = {
@@ -119,10 +115,3 @@ def fix_for(workspace: Workspace, output: str) -> str:
         "No such file or directory": "list your own files in project.include, and others' packages in build.headers",
     }
     return next((fix for sign, fix in causes.items() if sign in output), "mend the first error above")
-
-
-def cmake_table(workspace: Workspace, name: str) -> dict[str, tuple[str, ...]]:
-    """A file of `key;value;...` lines that kbuild's CMake code wrote."""
-    path: Path = workspace.folder / "build" / "cmake" / name
-    lines = path.read_text(errors="replace").splitlines() if path.is_file() and not path.is_symlink() else []
-    return {key: tuple(values) for key, *values in sorted(line.split(";") for line in lines)}

@@ -1,5 +1,7 @@
-"""From what CMake installed to the files of the wheel: stripped, and with a build id that is their hash."""
+"""From what was put into build/stage to the files of the wheel: stripped, and with a build id that is their hash."""
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from kbuild.binary.library import read_library_file
@@ -10,15 +12,20 @@ from kbuild.stages.build.workspace import Workspace
 from kbuild.system.files import remove_tree, sha256_file
 
 
-def finish(workspace: Workspace, keep_symbols: bool) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The installed files by their names in the wheel, and the symbol files by theirs."""
+def finish(
+    workspace: Workspace, keep_symbols: bool, others: Iterable[Path] = ()
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    """The installed files by their names in the wheel, and the symbol files by theirs.
+
+    `others` are libraries in the cell's folder that are yet to be bundled.
+    """
     build, inside = workspace.folder / "build", workspace.inside
-    files = _installed(build / "stage")
-    binaries = sorted({path for path in files.values() if _is_ours(path, workspace.job.cell.cpu)})
+    files = installed(build / "stage")
+    binaries = sorted({path for path in (*files.values(), *others) if is_ours(path, workspace.job.cell.cpu)})
     remove_tree(build / "symbols")
     (build / "symbols").mkdir()
     argv = [workspace.tools.runner.tool("bash"), f"{inside[paths.TOOLS]}/strip.sh", "symbols" if keep_symbols else ""]
-    result = workspace.run([*argv, *(str(path.relative_to(build.resolve())) for path in binaries)])
+    result = workspace.run([*argv, *(os.path.relpath(path, build.resolve()) for path in binaries)])
     if not result.ok:
         raise FailedError("the binaries could not be stripped", fix="see the message above", output=result.tail())
     symbols = {}
@@ -33,7 +40,7 @@ def finish(workspace: Workspace, keep_symbols: bool) -> tuple[dict[str, Path], d
     return files, symbols
 
 
-def _installed(stage: Path) -> dict[str, Path]:
+def installed(stage: Path) -> dict[str, Path]:
     found = sorted(path for path in stage.rglob("*") if path.is_symlink() or not path.is_dir())
     if not found:
         raise FailedError("the build installed nothing", fix="add a library with kbuild_add_extension, or install() it")
@@ -51,7 +58,7 @@ def _contained(path: Path, build: Path) -> Path:
     return real
 
 
-def _is_ours(path: Path, cpu: str) -> bool:
+def is_ours(path: Path, cpu: str) -> bool:
     with path.open("rb") as file:
         if file.read(4) != b"\x7fELF":
             return False

@@ -7,28 +7,34 @@ from kbuild.host.torch_symbols import read_torch_symbols
 from kbuild.model import manifest as parts
 from kbuild.model.arch import sorted_archs
 from kbuild.model.binaries import summarise, versions_needed
-from kbuild.model.events import ignore
+from kbuild.model.events import Listener, ignore
 from kbuild.model.findings import CODES, Finding
 from kbuild.model.manifest import Artifact, Manifest
 from kbuild.model.versions import numbers
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.stages.build.job import Job, this_kbuild
+from kbuild.stages.build.pack import Built
+from kbuild.stages.build.pep517.causes import check_gpu_code
 from kbuild.stages.build.report import GateError
 from kbuild.stages.build.tools import Tools
 from kbuild.stages.verify import Against, check_wheel
 from kbuild.stages.wheels import for_each_wheel
 
 
-def gate(job: Job, tools: Tools, wheel: Path, versions: dict[str, str]) -> Manifest:
+def gate(built: Built, tools: Tools, wheel: Path, notify: Listener) -> Manifest:
     """Raises unless the wheel may leave the workspace. No option skips it."""
+    job, versions = built.job, {tool: " ".join(words).strip() for tool, words in built.versions.items()}
     if numbers(versions.get("nvcc") or job.cell.cuda)[:2] != numbers(job.cell.cuda):
         raise FailedError(
             f"the build used nvcc {versions['nvcc']}, and the wheel would be labelled CUDA {job.cell.cuda}",
             fix="make matrix.cuda agree with the image, or with the compiler that the project chooses",
         )
     (facts,) = for_each_wheel([wheel], lambda _, facts: facts, ignore)
-    # A classic module is linked with symbols left open for Python, so the linker did not check torch's.
-    torch = read_torch_symbols(tools.torch.folder) if job.cell.python else None
+    own_build = job.recipe.build.backend == "pep517"
+    if own_build:
+        check_gpu_code(job, facts, notify)
+    # A Python module is linked with symbols left open, so the linker did not check torch's.
+    torch = read_torch_symbols(tools.torch.folder) if job.cell.python or own_build else None
     report = check_wheel(facts, Against(torch=torch, strict=True), None, ignore)
     if report.verdict == "fail":
         raise GateError(f"{wheel.name} did not pass the gate, so no wheel was written", report.findings)
@@ -38,13 +44,14 @@ def gate(job: Job, tools: Tools, wheel: Path, versions: dict[str, str]) -> Manif
             fix="leave out of the wheel what cannot be read",
             output="\n".join(report.unknown),
         )
-    return _manifest(job, tools, facts, report.findings, versions)
+    return _manifest(built, tools, facts, report.findings, versions)
 
 
 def _manifest(
-    job: Job, tools: Tools, facts: WheelFacts, findings: tuple[Finding, ...], versions: dict[str, str]
+    built: Built, tools: Tools, facts: WheelFacts, findings: tuple[Finding, ...], versions: dict[str, str]
 ) -> Manifest:
     assert facts.metadata and facts.tags
+    job = built.job
     cell, libraries, runner = job.cell, facts.libraries, tools.runner
     needs = versions_needed(libraries)
     python_tag, _, platform_tag = facts.tags[0].split("-")
@@ -58,7 +65,7 @@ def _manifest(
         package=parts.Package(
             name=facts.metadata.name,
             version=facts.metadata.version,
-            imports=tuple(package.rpartition("/")[2] for package in job.recipe.project.packages),
+            imports=built.imports,
             requires=facts.metadata.requires,
         ),
         cell=cell,
@@ -88,7 +95,7 @@ def _manifest(
 def _result(job: Job, code: str, findings: tuple[Finding, ...]) -> parts.CheckResult:
     idle = {
         "symbol-version": job.lock is None,  # A linux_* tag promises nothing.
-        "abi3-violation": True,
+        "abi3-violation": "-abi3-" not in job.wheel_name,
         "driver-too-old": True,  # It needs a fleet.
         "manifest-mismatch": True,
         "missing-file": not job.recipe.wheel.required_files,

@@ -9,7 +9,7 @@ import msgspec
 import packaging
 import pyproject_metadata
 
-from kbuild.model.cells import Cell
+from kbuild.model.cells import Cell, sandbox_python
 from kbuild.model.lock import CellLock
 from kbuild.model.manifest import Builder
 from kbuild.model.recipe import Recipe
@@ -40,6 +40,7 @@ class Job:
     sources: Sources
     cell: Cell
     lock: CellLock | None  # None under the host runner.
+    interpreter: str | None = None  # The Python and ABI tags that the project's own backend chose.
 
     @property
     def recipe(self) -> Recipe:
@@ -50,7 +51,12 @@ class Job:
 
     @property
     def wheel_name(self) -> str:
-        return self.cell.wheel_name(self.project.name, self.project.version, manylinux=self.lock is not None)
+        project, manylinux = self.project, self.lock is not None
+        return self.cell.wheel_name(project.name, project.version, manylinux=manylinux, interpreter=self.interpreter)
+
+    @property
+    def python(self) -> str | None:
+        return sandbox_python(self.recipe, self.cell)
 
     @functools.cached_property
     def key(self) -> str:

@@ -93,8 +93,12 @@ class Launches:
                 self._on_change()
                 try:
                     connection.sendall(b"%d\n" % threads)
-                    peak = int(lines.readline(32)) * 1024
+                    kibibytes, size = map(int, lines.readline(64).split())
                 finally:
                     self.running.remove(source)
                 seconds = round(time.monotonic() - started, 3)
-                self.finished.append(CompiledFile(source=source, seconds=seconds, peak_memory=peak, threads=threads))
+                self.finished.append(
+                    CompiledFile(
+                        source=source, seconds=seconds, peak_memory=kibibytes * 1024, threads=threads, object_size=size
+                    )
+                )

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from kbuild.errors import CannotCheckError, KbuildError, UsageError
-from kbuild.host.python import Interpreter
+from kbuild.host.python import Interpreter, find_interpreter
 from kbuild.model.events import Listener, Notice
 from kbuild.model.lock import LockedToolchain
 from kbuild.model.recipe import Recipe
@@ -22,6 +22,7 @@ from kbuild.runners.inplace import InPlace, surrounding_toolchain
 from kbuild.stages.build.job import Job
 from kbuild.system import cache
 from kbuild.toolchain.compilers import installed_toolchain, toolchain_id
+from kbuild.toolchain.sites import locked_requirements, locked_torch
 from kbuild.toolchain.torch_kit import TorchKit, kit_in, locked_kit
 
 _HEADER_FOLDERS = ("include", "targets/*/include", "*/sysroot/usr/include", "lib/gcc/*/*/include")
@@ -34,6 +35,9 @@ class Tools:
     includes: tuple[str, ...]  # Python's headers, and the recipe's header packages.
     id: str  # Changes when the compilers or torch's headers do.
     header_folders: tuple[Path, ...] | None = None  # On this machine. None where they are not all known.
+    prefix: Path | None = None  # The locked toolchain, on this machine.
+    sites: tuple[Path, ...] = ()  # What is mounted at SITES, for a build that runs Python.
+    host_python: Interpreter | None = None
 
 
 def host_recipe(recipe: Recipe, python: Interpreter, notify: Listener) -> Recipe:
@@ -50,8 +54,9 @@ def host_recipe(recipe: Recipe, python: Interpreter, notify: Listener) -> Recipe
             f"torch {torch.version} is older than the stable ABI's target, {recipe.build.torch_target}",
             fix="name an environment with a later torch with --python PATH",
         )
-    if recipe.build.headers:
-        notify(Notice("the host runner installs nothing: build.headers must be on this machine", warning=True))
+    for key in ("headers", "requires"):
+        if getattr(recipe.build, key):
+            notify(Notice(f"the host runner installs nothing: build.{key} must be on this machine", warning=True))
     axes = {"cuda": (cuda,), "torch": (torch.release,), "python": (python.short_version,), "cpu": (python.cpu,)}
     return structs.replace(recipe, matrix=structs.replace(recipe.matrix, exclude=(), **axes))
 
@@ -74,13 +79,28 @@ class Toolshed(contextlib.ExitStack):
             )
         image = job.recipe.build.image
         runner = self._runner(job.lock.toolchain, image)
-        torch = self.enter_context(locked_kit(job.lock.torch, job.cell, self._notify))
         includes = (f"{PREFIX}/include", *([f"{PREFIX}/include/python{job.cell.python}"] if job.cell.python else []))
         name = toolchain_id(job.lock.toolchain)
         prefix = Path(PREFIX if isinstance(runner, InPlace) else f"{cache.entry_path('toolchains', name)}{PREFIX}")
+        sites = self._sites(job, prefix)
+        torch = (
+            kit_in(sites[-1] / "torch")
+            if sites
+            else self.enter_context(locked_kit(job.lock.torch, job.cell, self._notify))
+        )
         found = (folder for pattern in _HEADER_FOLDERS for folder in prefix.glob(pattern))
         headers = None if image else (*found, torch.folder / "include")
-        return Tools(runner, torch, includes, f"{name} {torch.folder.parent.name} {image}", headers)
+        identity = " ".join([name, *(site.name for site in sites or [torch.folder.parent]), str(image)])
+        return Tools(runner, torch, includes, identity, headers, prefix, sites)
+
+    def _sites(self, job: Job, prefix: Path) -> tuple[Path, ...]:
+        if not (job.lock and job.lock.requirements):
+            return ()
+        python = find_interpreter(prefix)
+        return (
+            self.enter_context(locked_requirements(job.lock.requirements, python, job.cell.cuda, self._notify)),
+            self.enter_context(locked_torch(job.lock.torch, python, self._notify)),
+        )
 
     def _host_tools(self, job: Job) -> Tools:
         assert self._python and self._python.torch_folder
@@ -89,7 +109,8 @@ class Toolshed(contextlib.ExitStack):
         torch = kit_in(self._python.torch_folder)
         includes = (self._python.include,) if job.cell.python else ()
         compilers = [Path(path).resolve() for path in (host.nvcc, shutil.which("c++")) if path]
-        return Tools(host, torch, includes, f"{compilers} {job.cell.cuda} {torch.folder} {torch.build.version}")
+        identity = f"{compilers} {job.cell.cuda} {torch.folder} {torch.build.version}"
+        return Tools(host, torch, includes, identity, host_python=self._python)
 
     def _runner(self, locked: LockedToolchain, image: str | None) -> Runner:
         name = toolchain_id(locked)

@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from kbuild import shipped
+from kbuild.errors import DISK_FULL, FailedError
 from kbuild.model import sandbox as paths
-from kbuild.model.cells import import_name
+from kbuild.model.cells import UNKNOWN, import_name
 from kbuild.model.events import Listener, Notice
 from kbuild.model.sandbox import Mount, Sandbox
 from kbuild.recipe.sources import mirror
@@ -24,6 +26,7 @@ from kbuild.system.process import Finished, run
 from kbuild.wheel.writer import EPOCH
 
 STATE = ".kbuild"
+_ROOM_TO_COMPILE = 128 << 20
 
 
 class Workspace:
@@ -33,17 +36,19 @@ class Workspace:
         self, job: Job, tools: Tools, folder: Path, objects: Path, log: TextIO, cancel: threading.Event, fresh: bool
     ) -> None:
         self.job, self.tools, self.folder, self.objects, self.cancel = job, tools, folder, objects, cancel
-        self.log = log
+        self.log, self.fresh = log, fresh
         mounts = (
-            Mount(folder / "src", paths.SOURCES),
+            # Other people's builds write beside their sources. This is a copy, put right before each build.
+            Mount(folder / "src", paths.SOURCES, writable=job.recipe.build.backend == "pep517"),
             Mount(folder / "tools", paths.TOOLS),
-            Mount(tools.torch.folder, paths.TORCH),
+            *(map(Mount, tools.sites, paths.SITES) if tools.sites else [Mount(tools.torch.folder, paths.TORCH)]),
             Mount(folder / "build", paths.BUILD, writable=True),
             Mount(folder / "tmp", paths.TEMP, writable=True),
             Mount(objects / "ccache", paths.OBJECTS, writable=True),
         )
         # Each folder as the compilers see it.
         self.inside = {mount.guest: tools.runner.path(mount) for mount in mounts}
+        self.inside.setdefault(paths.TORCH, f"{paths.SITES[-1]}/torch")
         self.sandbox = Sandbox(mounts=mounts, env=self._env(fresh), cwd=self.inside[paths.BUILD])
 
     @property
@@ -57,6 +62,37 @@ class Workspace:
 
         self.log.write(f"$ {shlex.join(argv)}\n")
         return run(self.tools.runner.command(self.sandbox, argv), on_line=logged, cancel=self.cancel)
+
+    def empty_build(self) -> None:
+        """With the launcher made anew. The objects that this throws away come back from ccache."""
+        for path in (self.folder / "build").iterdir():
+            remove_tree(path)
+        result = self.run(["cc", "-o", f"{self.inside[paths.BUILD]}/launch", f"{self.inside[paths.TOOLS]}/launch.c"])
+        if not result.ok:
+            raise FailedError("the C compiler does not work", fix=self.disk_fix() or "see above", output=result.tail())
+
+    def disk_fix(self, output: str = "") -> str:
+        # nvcc can fail without a word when it cannot write, and removes its temporary files as it goes.
+        full = "No space left on device" in output or shutil.disk_usage(self.folder).free < _ROOM_TO_COMPILE
+        return DISK_FULL if full else ""
+
+    def table(self, name: str) -> dict[str, tuple[str, ...]]:
+        """A file of `key;value;...` lines that kbuild's code in the sandbox wrote into the build folder."""
+        path = self.folder / "build" / name
+        lines = path.read_text(errors="replace").splitlines() if path.is_file() and not path.is_symlink() else []
+        return {key: tuple(values) for key, *values in sorted(line.split(";") for line in lines)}
+
+    def put_tool(self, name: str, text: bytes, mode: int = 0o644) -> None:
+        path = self.folder / "tools" / name
+        if not path.exists() or path.read_bytes() != text:  # A new time would make CMake run again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.write_bytes(text)
+            path.chmod(mode)
+
+    def ship(self, *names: str) -> None:
+        for name in names:
+            self.put_tool(name, (shipped.FOLDER / name).read_bytes())
 
     def as_users_paths(self, text: str) -> str:
         """So that an editor can open the file that a message names."""
@@ -113,7 +149,7 @@ def open_workspace(
     with (
         cache.using("projects", home.parent.name),
         locked(folder / "lock", on_wait=lambda: notify(waiting), cancel=cancel),
-        cache.using("objects", import_name(job.project.name)) as objects,
+        cache.using("objects", import_name(job.project.name).replace(UNKNOWN, "unnamed")) as objects,
         (home / log).open("w", buffering=1, errors="replace") as log_file,
     ):
         workspace = Workspace(job, tools, folder, objects, log_file, cancel, fresh)
@@ -122,10 +158,6 @@ def open_workspace(
         for path in (objects / "ccache", *(folder / name for name in ("tools", "build", "tmp", "out"))):
             path.mkdir(parents=True, exist_ok=True)
         mirror(job.sources, folder / "src")
-        for name in ("Kbuild.cmake", "KbuildProject.cmake", "launch.c", "strip.sh", "unit.h"):
-            text, copy = (shipped.FOLDER / name).read_bytes(), folder / "tools" / name
-            if not copy.exists() or copy.read_bytes() != text:  # A new time would make CMake run again.
-                copy.unlink(missing_ok=True)
-                copy.write_bytes(text)
+        workspace.ship("Kbuild.cmake", "KbuildProject.cmake", "launch.c", "strip.sh", "unit.h")
         tools.runner.provide(workspace.sandbox)
         yield workspace

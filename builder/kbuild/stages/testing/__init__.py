@@ -23,9 +23,10 @@ from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Artifact, M
 from kbuild.model.receipt import RECEIPT_VERSION, Receipt, TestedGpu
 from kbuild.model.recipe import DEFAULT_SUITES, Suite, SuiteName
 from kbuild.model.versions import major
-from kbuild.stages.testing.environment import Environment, locked_torch
+from kbuild.stages.testing.environment import Environment
 from kbuild.stages.testing.suite import Outcome, run_suite, unpack_tests
 from kbuild.system.files import remove_tree, sha256_file, write_atomic
+from kbuild.toolchain.sites import locked_torch
 from kbuild.version import __version__
 
 

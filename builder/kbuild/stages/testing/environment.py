@@ -1,9 +1,6 @@
 """The throwaway environment: the wheel installed, and only what it declares linked in beside it."""
 
-import contextlib
-import hashlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -11,10 +8,8 @@ from packaging.utils import canonicalize_name
 from kbuild.errors import CannotCheckError, FailedError
 from kbuild.host.packages import Closure, lend, top_level_paths
 from kbuild.host.python import Interpreter
-from kbuild.model.events import Listener, Notice, Progress
-from kbuild.model.lock import LockedTorch
+from kbuild.model.events import Listener, Notice
 from kbuild.model.manifest import Manifest
-from kbuild.system import cache
 from kbuild.system.files import remove_tree
 from kbuild.toolchain.index import INDEX_FIX, uv_offline, uv_online
 
@@ -86,28 +81,3 @@ class Environment:
 
 def _extras(extras: set[str]) -> str:
     return f"[{','.join(sorted(extras))}]" if extras else ""
-
-
-@contextlib.contextmanager
-def locked_torch(locked: LockedTorch, python: Interpreter, notify: Listener) -> Iterator[Path]:
-    """A site folder with exactly the lock's torch and its dependencies, installed once and hash-checked."""
-    pins = "".join(f"{package.requirement}\n" for package in (locked.torch, *locked.dependencies))
-    task = f"torch {locked.torch.version} with its dependencies"
-
-    def fill(folder: Path) -> None:
-        notify(Progress(task, "installing several GB"))
-        options = ["--require-hashes", "--no-deps", "--only-binary=:all:", "--compile-bytecode"]
-        args = ["pip", "install", f"--python={python.executable}", f"--target={folder}", *options, "-r", "-"]
-        result = uv_online(args, locked.cuda, pins)
-        if not result.ok:
-            raise CannotCheckError(
-                f"the locked torch {locked.torch.version} cannot be installed",
-                fix=f"name an interpreter that has torch with --python PATH, or {INDEX_FIX}",
-                output=result.tail(8),
-            )
-        notify(Progress(task, "installed", finished=True))
-
-    build = f"{python.short_version}{'t' if python.free_threaded else ''}"
-    name = f"torch{locked.version}-python{build}-{hashlib.sha256(pins.encode()).hexdigest()[:24]}"
-    with cache.filled("environments", name, fill, notify) as folder:
-        yield folder

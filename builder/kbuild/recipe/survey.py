@@ -1,0 +1,58 @@
+"""Clues in an existing project's Python files, for `init` and for error messages."""
+
+import ast
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from kbuild.recipe.declared import parse_python
+
+# Only these are ever required on a guess: any other module's name could be a stranger's package.
+PACKAGE_OF = {
+    **{name: name for name in ("numpy", "scipy", "packaging", "psutil", "pybind11", "nanobind", "jinja2", "einops")},
+    **{name: name for name in ("ninja", "cmake", "hypothesis", "expecttest", "numba", "requests", "versioneer")},
+    "Cython": "cython",
+    "yaml": "pyyaml",
+    "setuptools_scm": "setuptools-scm",
+    "skbuild": "scikit-build",
+    "pkg_resources": "setuptools<82",
+}
+
+
+def switches(folder: Path) -> dict[str, str | None]:
+    """The variables that setup.py reads, each with the text that it is compared with, if any."""
+    nodes = list(ast.walk(parse_python(folder / "setup.py")))
+    found: dict[str, str | None] = dict.fromkeys(sorted(filter(None, map(_variable, nodes))))
+    for node in nodes:
+        match node:
+            case ast.Compare(left, [ast.Eq()], [ast.Constant(str(value))]) if name := _variable(left):
+                found[name] = value
+    return found
+
+
+def _variable(node: ast.AST) -> str | None:
+    match node:
+        case (
+            ast.Call(ast.Attribute(attr="getenv") | ast.Name("getenv"), [ast.Constant(str(name)), *_])
+            | ast.Call(
+                ast.Attribute(ast.Attribute(attr="environ") | ast.Name("environ"), "get"), [ast.Constant(str(name)), *_]
+            )
+            | ast.Subscript(ast.Attribute(attr="environ") | ast.Name("environ"), ast.Constant(str(name)), ast.Load())
+        ) if name.isascii() and name.isidentifier():
+            return name
+    return None
+
+
+def outside_imports(files: Iterable[Path], folder: Path) -> list[str]:
+    """The modules that these files import, and that are neither Python's nor the project's own."""
+    names: set[str] = set()
+    homes = {folder, folder / "src", folder / "python"}
+    for file in files:
+        homes.add(file.parent)
+        for node in ast.walk(parse_python(file)):
+            if isinstance(node, ast.Import):
+                names.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.add(node.module)
+    modules = {name.partition(".")[0] for name in names} - set(sys.stdlib_module_names)
+    return sorted(m for m in modules if not any((home / m).is_dir() or (home / f"{m}.py").is_file() for home in homes))

@@ -1,0 +1,1 @@
+"""What runs around a project's own build, in the sandbox. Each reads settings.json beside it."""

@@ -1,0 +1,47 @@
+"""The pep517 backend: the project's own build makes a wheel in the sandbox, and kbuild finishes it."""
+
+from kbuild.model.events import Listener, Notice, Progress
+from kbuild.stages.build.budget import Budget
+from kbuild.stages.build.compile import compile_cell
+from kbuild.stages.build.finish import finish, installed
+from kbuild.stages.build.pack import Built
+from kbuild.stages.build.pep517 import contents, libraries
+from kbuild.stages.build.pep517.causes import explain
+from kbuild.stages.build.pep517.environment import prepare, reset, source_archs
+from kbuild.stages.build.workspace import Workspace
+
+
+def build(workspace: Workspace, budget: Budget, keep_symbols: bool, notify: Listener) -> Built:
+    cell, stage = workspace.job.cell, workspace.folder / "build" / "stage"
+    notify(Progress(cell.id, "starting the project's build"))
+    python, driver = prepare(workspace)
+
+    def start(jobs: int) -> list[str]:
+        reset(workspace)
+        return [*driver, str(jobs)]
+
+    compiled = compile_cell(workspace, start, lambda *failure: explain(workspace, *failure), budget, notify)
+    for note in workspace.table("notes.txt"):
+        notify(Notice(f"{cell.id}: {note}", warning=True))
+
+    notify(Progress(cell.id, "packing"))
+    interpreter = contents.unpack(workspace, workspace.folder / "build" / "wheel", stage)
+    job = contents.identify(workspace.job, installed(stage), interpreter)
+    plan = libraries.survey(workspace, job, python)
+    _, symbols = finish(workspace, keep_symbols, plan.built_outside)
+    libraries.relocate(workspace, python, plan)
+    files, dist_info = contents.relabel(job, installed(stage))
+    packages, imports = contents.import_names(job, files)
+    if job.recipe.wheel.guard and not packages:
+        notify(Notice(f"{cell.id}: the wheel has no package with an __init__.py, so no import guard", warning=True))
+    return Built(
+        job=job,
+        files=files,
+        dist_info=dist_info,
+        packages=packages if job.recipe.wheel.guard else (),
+        imports=imports,
+        source_archs={name: targets.sass for name, targets in source_archs(job).items()},
+        versions=workspace.table("tools.txt"),
+        symbols=symbols,
+        compiled=compiled,
+    )

@@ -1,0 +1,6 @@
+from pathlib import Path
+
+import torch
+
+torch.ops.load_library(str(next(Path(__file__).parent.glob("_C*.so"))))
+square = torch.ops.squares.square
