@@ -19,6 +19,7 @@ from kbuild.model.recipe import Recipe
 from kbuild.model.stamp import Stamp
 from kbuild.stages.build.report import BuildReport
 from kbuild.stages.diff import DiffReport
+from kbuild.stages.export import ExportReport
 from kbuild.stages.inspect import InspectReport
 from kbuild.stages.plan import Plan
 from kbuild.stages.verify import VerifyReport
@@ -33,6 +34,7 @@ SCHEMAS = {
     "receipt": Receipt,
     "build-report": BuildReport,
     "diff-report": DiffReport,
+    "export-report": ExportReport,
     "inspect-report": InspectReport,
     "plan-report": Plan,
     "verify-report": VerifyReport,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kbuild.stages.cache import cache_usage, prune_cache
     from kbuild.stages.diff import diff
     from kbuild.stages.doctor import doctor
+    from kbuild.stages.export import export
     from kbuild.stages.image import image
     from kbuild.stages.init import init
     from kbuild.stages.inspect import inspect
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
-    "diff", "doctor", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce", "shell", "test",
-    "verify",
+    "diff", "doctor", "export", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce", "shell",
+    "test", "verify",
 ]  # fmt: skip
 _STAGE_OF = {"cache_usage": "cache", "prune_cache": "cache", "test": "testing"}
 

@@ -9,7 +9,22 @@ from typing import NoReturn
 
 import click
 
-from kbuild.cli import build, cache, diff, doctor, image, init, inspect, lock, plan, reproduce, shell, test, verify
+from kbuild.cli import (
+    build,
+    cache,
+    diff,
+    doctor,
+    export,
+    image,
+    init,
+    inspect,
+    lock,
+    plan,
+    reproduce,
+    shell,
+    test,
+    verify,
+)
 from kbuild.cli.exits import exit_code
 from kbuild.cli.options import debug_option
 from kbuild.errors import FailedError, KbuildError, UsageError
@@ -27,7 +42,7 @@ def kbuild() -> None:
     """
 
 
-for _module in (init, lock, plan, build, verify, inspect, diff, test, reproduce, doctor, shell, image, cache):
+for _module in (init, lock, plan, build, verify, inspect, diff, test, reproduce, export, doctor, shell, image, cache):
     kbuild.add_command(_module.command)
 
 

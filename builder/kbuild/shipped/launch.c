@@ -1,7 +1,7 @@
 /* The compiler launcher: `launch FOLDER COMPILER ARGS...`.
  *
  * It asks kbuild, over the socket in FOLDER, when this file may compile and with how many threads, and
- * reports the peak memory that it took and the object's size. With no kbuild there, as in `kbuild shell`,
+ * reports its peak memory, the object's size and its status. With no kbuild there, as in `kbuild shell`,
  * it just compiles.
  */
 #define _GNU_SOURCE
@@ -61,7 +61,8 @@ int main(int argc, char **argv) {
     return 1;
   }
   struct stat written;
-  dprintf(channel, "%ld %ld\n", usage.ru_maxrss, stat(object, &written) == 0 ? (long)written.st_size : 0L);
+  long size = stat(object, &written) == 0 ? written.st_size : 0;
+  dprintf(channel, "%ld %ld %d\n", usage.ru_maxrss, size, status);
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   fprintf(stderr, "%s: the compiler died due to signal %d\n", source, WTERMSIG(status));
   return 128 + WTERMSIG(status);

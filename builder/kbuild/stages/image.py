@@ -13,16 +13,17 @@ from packaging.markers import default_environment
 from kbuild.errors import UsageError
 from kbuild.host.packages import Closure, top_level_paths
 from kbuild.model.events import Listener, Progress, ignore
+from kbuild.model.sandbox import PREFIX
 from kbuild.recipe.load import load_project
 from kbuild.runners.rootfs import write_rootfs
 from kbuild.stages.build import plan_jobs
 from kbuild.stages.build.job import Job
+from kbuild.stages.build.tools import Toolshed
 from kbuild.stages.init import TEMPLATES
 from kbuild.stages.plan import PathLike, Words, select
 from kbuild.system.files import PendingFile, remove_tree, write_atomic
 from kbuild.toolchain.compilers import installed_toolchain, toolchain_id
 from kbuild.toolchain.index import uv_command
-from kbuild.toolchain.torch_kit import locked_kit
 
 # As docker/ci.Containerfile has them.
 _PYTHON, _CACHE = "opt/python", "var/cache/kbuild"
@@ -44,7 +45,7 @@ def image(
     python_version: Words = (),
     notify: Listener = ignore,
 ) -> ImageReport:
-    """With `ci`, the image also holds this kbuild, Python, git and torch's headers, and builds in place."""
+    """With `ci`, the image also holds this kbuild, Python, git and torch, and builds in place."""
     selection = select(cuda=cuda, python=python_version, cpu=platform.machine())
     jobs = plan_jobs(load_project(recipe), selection, None, locked=False, one=None, notify=notify)
     toolchains = {toolchain_id(job.lock.toolchain): job.lock.toolchain for job in jobs if job.lock}
@@ -57,11 +58,11 @@ def image(
     context, layers = Path(out).absolute(), ["toolchain.tar", *(["kbuild.tar"] if ci else [])]
     with installed_toolchain(locked, notify) as toolchain:
         _write_layer(toolchain.root, context / layers[0], notify)
-    if ci:
-        with tempfile.TemporaryDirectory(prefix=".kbuild-", dir=context) as folder:
-            _install_kbuild(Path(folder), notify)
-            _add_torch(Path(folder, _CACHE), jobs, notify)
-            _write_layer(Path(folder), context / layers[1], notify)
+        if ci:
+            with tempfile.TemporaryDirectory(prefix=".kbuild-", dir=context) as folder:
+                _install_kbuild(Path(folder), notify)
+                _add_torch(Path(folder, _CACHE), toolchain.root / PREFIX[1:], jobs, notify)
+                _write_layer(Path(folder), context / layers[1], notify)
     write_atomic(context / "Containerfile", (TEMPLATES / f"{'ci' if ci else 'build'}.Containerfile").read_bytes())
     return ImageReport(context=str(context), toolchain=name, files=("Containerfile", *layers))
 
@@ -99,11 +100,12 @@ def _install_kbuild(root: Path, notify: Listener) -> None:
     (prefix / "bin" / "kbuild").chmod(0o755)
 
 
-def _add_torch(cache: Path, jobs: Sequence[Job], notify: Listener) -> None:
+def _add_torch(cache: Path, prefix: Path, jobs: Sequence[Job], notify: Listener) -> None:
     for job in jobs:
-        assert job.lock
-        with locked_kit(job.lock.torch, job.cell, notify) as kit:
-            if not (target := cache / "torch" / kit.folder.parent.name).exists():
-                shutil.copytree(kit.folder.parent, target)
-    for folder in (cache, cache / "torch"):
+        with Toolshed("auto", None, notify) as shed:
+            kit, sites = shed.packages_for(job, prefix)
+            for entry in sites or [kit.folder.parent]:
+                if not (target := cache / entry.parent.name / entry.name).exists():
+                    shutil.copytree(entry, target)
+    for folder in (cache, *cache.iterdir()):
         folder.chmod(0o1777)

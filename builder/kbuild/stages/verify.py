@@ -130,6 +130,16 @@ def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: 
     )
 
 
+def require_pass(report: WheelReport) -> None:
+    """For commands that hand a wheel on."""
+    fix = f"`kbuild verify {report.file}` says more"
+    if report.verdict == "fail":
+        causes = [f"{each.code}: {each.message}" for each in report.findings if each.fails(strict=False)]
+        raise FailedError(f"{report.file} does not pass verify", fix=fix, output="\n".join(causes))
+    if report.verdict == "unknown":
+        raise CannotCheckError(f"{report.file} cannot be verified", fix=fix, output="\n".join(report.unknown))
+
+
 def _gpus(words: list[str]) -> tuple[Gpu, ...]:
     if not words:
         return ()

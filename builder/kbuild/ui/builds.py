@@ -1,4 +1,4 @@
-"""The reports of `build`, `reproduce` and `test`."""
+"""The reports of `build`, `reproduce`, `test` and `export`."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ from kbuild.ui.findings import STYLES, show_findings
 
 if TYPE_CHECKING:
     from kbuild.stages.build.report import BuildReport, CellResult
+    from kbuild.stages.export import ExportReport
     from kbuild.stages.reproduce import ReproduceReport
     from kbuild.stages.testing import TestReport
 
@@ -101,3 +102,9 @@ def show_test(console: Console, report: "TestReport") -> None:
     line(console, ("  on       ", "dim"), place)
     line(console, ("  with     ", "dim"), f"Python {receipt.python}, torch {receipt.torch} ({receipt.torch_source})")
     line(console, ("  receipt  ", "dim"), _near(report.receipt_path))
+
+
+def show_export(console: Console, report: "ExportReport") -> None:
+    for each in report.variants:
+        line(console, ("exported ", "green"), (_near(each.path), "bold"), f"  for {', '.join(each.archs)}")
+    line(console, ("load with ", "dim"), f"kernels.get_local_kernel(Path({report.folder!r}))")

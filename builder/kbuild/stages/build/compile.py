@@ -40,12 +40,12 @@ def compile_cell(
     files: list[CompiledFile] = []
     while True:
         limits = budget.limits
-        result, attempt = _attempt(workspace, start, budget, peaks, notify)
+        result, attempt, last = _attempt(workspace, start, budget, peaks, notify)
         files += attempt
         if result.ok:
             peaks.learn(files)
             return _for_report(workspace, files)
-        source, output = _first_failure(result)
+        source, output = _first_failure(result, last)
         # A compiler that failed stopped short of its peak.
         peaks.learn([file for file in attempt if file.source != source or _OUT_OF_MEMORY.search(output)])
         relative = source.removeprefix(f"{workspace.inside[paths.SOURCES]}/")
@@ -65,7 +65,7 @@ def compile_cell(
 
 def _attempt(
     workspace: Workspace, start: Start, budget: Budget, peaks: Peaks, notify: Listener
-) -> tuple[Finished, list[CompiledFile]]:
+) -> tuple[Finished, list[CompiledFile], str]:
     done, total = 0, None
 
     def show() -> None:
@@ -85,7 +85,8 @@ def _attempt(
         jobs = budget.jobs if admitted else max(1, min(budget.jobs, budget.memory // peaks.expected("")))
         result = workspace.run(start(jobs), on_line)
     hits = _cache_hits(statistics)
-    return result, [msgspec.structs.replace(file, cached=file.source in hits) for file in launches.finished]
+    files = [msgspec.structs.replace(file, cached=file.source in hits) for file in launches.finished]
+    return result, files, launches.just_failed
 
 
 def _cache_hits(log: Path) -> set[str]:
@@ -94,17 +95,21 @@ def _cache_hits(log: Path) -> set[str]:
     return {entry.partition("\n")[0] for entry in re.split(r"^# ", text, flags=re.M) if "_cache_hit\n" in entry}
 
 
-def _first_failure(result: Finished) -> tuple[str, str]:
+def _first_failure(result: Finished, last: str) -> tuple[str, str]:
     """The source and the compiler's own words. Ninja prints FAILED, the command, and then its output."""
     match = re.search(r"^FAILED: .*\n(.*)\n((?:(?!\[\d+/\d+\] |ninja: ).*\n)*)", result.stdout, re.M)
-    if match is None:
+    if match:
+        named = re.search(r""" -c (?!-)(?:["']([^"']+)["']|(\S+))""", match[1])
+        source, words = (named[1] or named[2]) if named else "", match[2]
+    elif last:  # Built without Ninja.
+        source, words = last, result.stdout.partition("Traceback (most recent call last)")[0]
+    else:
         return "", result.tail()
-    source = re.search(r""" -c (?:["']([^"']+)["']|(\S+))""", match[1])
-    lines = match[2].strip().splitlines()
+    lines = words.strip().splitlines()
     # Warnings may come before the error, and template backtraces after it.
     first = next((at for at, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
     start = max(0, first - 5) if len(lines) > _MOST_ERROR_LINES else 0
-    return (source[1] or source[2]) if source else "", "\n".join(lines[start : start + _MOST_ERROR_LINES])
+    return source, "\n".join(lines[start : start + _MOST_ERROR_LINES])
 
 
 def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:

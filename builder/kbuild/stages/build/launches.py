@@ -47,6 +47,7 @@ class Launches:
         self._closed = threading.Event()
         self.running: list[str] = []
         self.finished: list[CompiledFile] = []
+        self.just_failed = ""  # The last source, if it did not compile. An earlier one may have been a probe.
 
     @contextlib.contextmanager
     def serving(self, folder: Path) -> Iterator[bool]:
@@ -93,9 +94,10 @@ class Launches:
                 self._on_change()
                 try:
                     connection.sendall(b"%d\n" % threads)
-                    kibibytes, size = map(int, lines.readline(64).split())
+                    kibibytes, size, status = map(int, lines.readline(64).split())
                 finally:
                     self.running.remove(source)
+                self.just_failed = source if status else ""
                 seconds = round(time.monotonic() - started, 3)
                 self.finished.append(
                     CompiledFile(

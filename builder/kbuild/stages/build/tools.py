@@ -82,25 +82,21 @@ class Toolshed(contextlib.ExitStack):
         includes = (f"{PREFIX}/include", *([f"{PREFIX}/include/python{job.cell.python}"] if job.cell.python else []))
         name = toolchain_id(job.lock.toolchain)
         prefix = Path(PREFIX if isinstance(runner, InPlace) else f"{cache.entry_path('toolchains', name)}{PREFIX}")
-        sites = self._sites(job, prefix)
-        torch = (
-            kit_in(sites[-1] / "torch")
-            if sites
-            else self.enter_context(locked_kit(job.lock.torch, job.cell, self._notify))
-        )
+        torch, sites = self.packages_for(job, prefix)
         found = (folder for pattern in _HEADER_FOLDERS for folder in prefix.glob(pattern))
         headers = None if image else (*found, torch.folder / "include")
         identity = " ".join([name, *(site.name for site in sites or [torch.folder.parent]), str(image)])
         return Tools(runner, torch, includes, identity, headers, prefix, sites)
 
-    def _sites(self, job: Job, prefix: Path) -> tuple[Path, ...]:
-        if not (job.lock and job.lock.requirements):
-            return ()
+    def packages_for(self, job: Job, prefix: Path) -> tuple[TorchKit, tuple[Path, ...]]:
+        """What is needed of torch, and for a build that runs Python the folders of all its packages."""
+        assert job.lock
+        if job.lock.requirements is None:
+            return self.enter_context(locked_kit(job.lock.torch, job.cell, self._notify)), ()
         python = find_interpreter(prefix)
-        return (
-            self.enter_context(locked_requirements(job.lock.requirements, python, job.cell.cuda, self._notify)),
-            self.enter_context(locked_torch(job.lock.torch, python, self._notify)),
-        )
+        requires = self.enter_context(locked_requirements(job.lock.requirements, python, job.cell.cuda, self._notify))
+        site = self.enter_context(locked_torch(job.lock.torch, python, self._notify))
+        return kit_in(site / "torch"), (requires, site)
 
     def _host_tools(self, job: Job) -> Tools:
         assert self._python and self._python.torch_folder

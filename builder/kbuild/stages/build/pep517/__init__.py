@@ -3,12 +3,13 @@
 from kbuild.model.events import Listener, Notice, Progress
 from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.compile import compile_cell
-from kbuild.stages.build.finish import finish, installed
+from kbuild.stages.build.finish import finish, installed, is_ours
 from kbuild.stages.build.pack import Built
 from kbuild.stages.build.pep517 import contents, libraries
 from kbuild.stages.build.pep517.causes import explain
 from kbuild.stages.build.pep517.environment import prepare, reset, source_archs
 from kbuild.stages.build.workspace import Workspace
+from kbuild.wheel.layout import import_names, own_packages
 
 
 def build(workspace: Workspace, budget: Budget, keep_symbols: bool, notify: Listener) -> Built:
@@ -31,7 +32,8 @@ def build(workspace: Workspace, budget: Budget, keep_symbols: bool, notify: List
     _, symbols = finish(workspace, keep_symbols, plan.built_outside)
     libraries.relocate(workspace, python, plan)
     files, dist_info = contents.relabel(job, installed(stage))
-    packages, imports = contents.import_names(job, files)
+    binaries = [name for name, path in files.items() if is_ours(path, cell.cpu)]
+    packages = own_packages(job.project.name, files, binaries)
     if job.recipe.wheel.guard and not packages:
         notify(Notice(f"{cell.id}: the wheel has no package with an __init__.py, so no import guard", warning=True))
     return Built(
@@ -39,7 +41,7 @@ def build(workspace: Workspace, budget: Budget, keep_symbols: bool, notify: List
         files=files,
         dist_info=dist_info,
         packages=packages if job.recipe.wheel.guard else (),
-        imports=imports,
+        imports=import_names(job.project.name, files, binaries),
         source_archs={name: targets.sass for name, targets in source_archs(job).items()},
         versions=workspace.table("tools.txt"),
         symbols=symbols,

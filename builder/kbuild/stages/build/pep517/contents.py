@@ -2,22 +2,20 @@
 
 import dataclasses
 import re
-import shutil
 import zipfile
 from collections.abc import Mapping
 from email.parser import HeaderParser
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from kbuild.errors import FailedError, UsageError
-from kbuild.model.cells import import_name
-from kbuild.stages.build.finish import is_ours
 from kbuild.stages.build.job import Job
 from kbuild.stages.build.pack import requirements, stem
 from kbuild.stages.build.workspace import Workspace
-from kbuild.system.files import CHUNK, remove_tree
+from kbuild.system.files import remove_tree
+from kbuild.wheel.layout import extract
 from kbuild.wheel.writer import Content
 
 _MEND = "the project's build must make one valid wheel: see whether `pip wheel .` does"
@@ -32,15 +30,7 @@ def unpack(workspace: Workspace, folder: Path, stage: Path) -> str:
     remove_tree(stage)
     try:
         parse_wheel_filename(wheels[0].name)
-        with zipfile.ZipFile(wheels[0]) as archive:
-            for entry in (entry for entry in archive.infolist() if not entry.is_dir()):
-                name = PurePosixPath(entry.filename)
-                if name.is_absolute() or ".." in name.parts:
-                    raise ValueError(f"{name} leads outside it")
-                (stage / name).parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(entry) as source, (stage / name).open("wb") as target:
-                    shutil.copyfileobj(source, target, CHUNK)
-                (stage / name).chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
+        extract(wheels[0], stage)
     except (ValueError, zipfile.BadZipFile) as error:
         raise FailedError(f"{wheels[0].name} is not a valid wheel: {error}", fix=_MEND) from None
     remove_tree(folder)
@@ -97,20 +87,3 @@ def _metadata(job: Job, text: bytes) -> bytes:
     lines = [version if field.lower().startswith(b"version:") else field for field in kept]
     lines += [f"Requires-Dist: {requirement}".encode() for requirement in requirements(job)]
     return b"\n".join(lines) + b"\n" + (b"\n" + body if body else b"")
-
-
-def import_names(job: Job, files: Mapping[str, Path]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The folders to guard, and the names to import. A stray `tests` or `examples` package is neither."""
-    folders = {name.removesuffix("/__init__.py") for name in files if name.endswith("/__init__.py")}
-    importable = {folder for folder in folders if all(map(str.isidentifier, folder.split("/")))}
-    outermost = sorted(f for f in importable if not any(str(up) in folders for up in PurePosixPath(f).parents))
-    binaries = [name for name, path in files.items() if is_ours(path, job.cell.cpu)]
-    own = [
-        folder
-        for folder in outermost
-        if folder.replace("/", "_").lower() == import_name(job.project.name)
-        or any(name.startswith(f"{folder}/") for name in binaries)
-    ]
-    packages = own or [folder for folder in outermost if not re.match(r"(test|example|benchmark|doc)s?$", folder)]
-    modules = [name.partition(".")[0] for name in binaries if re.fullmatch(r"\w+\.(cpython-[\w-]+|abi3)\.so", name)]
-    return tuple(packages), tuple(folder.replace("/", ".") for folder in packages) or tuple(modules)

@@ -1,0 +1,148 @@
+"""What kbuild reads from an existing project, and what it makes of a compiler's arguments."""
+
+import pytest
+
+import kbuild as api
+from kbuild.recipe.load import load_project
+from kbuild.shipped.pep517.compiler import command
+from kbuild.stages.export.imports import made_relative
+from support import append, commit_all, git, kbuild
+
+
+def name_planned(folder):
+    return api.plan(folder, sm=90).cells[0].wheel.partition("+")[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({"setup.py": "import setuptools\nV = '2.0'\nsetuptools.setup(name='My-Ops', version=V)"}, "my_ops-2.0"),
+        ({"setup.py": "V = '1'\nV += 'x'\nsetup(name='ops', version=V)"}, "ops-*"),
+        ({"setup.py": "setup(**things)", "PKG-INFO": "Name: ops\nVersion: 3.1\n\nVersion: 9"}, "ops-3.1"),
+        ({"setup.py": "setup()", "setup.cfg": "[metadata]\nname = ops\nversion = attr: ops.V"}, "ops-*"),
+        ({"setup.py": "print 'not Python 3'"}, "*-*"),
+        ({"pyproject.toml": "[project]\nname = 'ops'\ndynamic = ['version']"}, "ops-*"),
+    ],
+)
+def test_plan_names_what_it_can_know_without_running_the_project(tmp_path, files, name):
+    for file, text in files.items():
+        append(tmp_path / file, text)
+    api.init(tmp_path)
+    assert name_planned(tmp_path) == name
+
+
+def test_init_says_what_it_assumed(tmp_path):
+    append(
+        tmp_path / "setup.py",
+        "import os, numpy, helper, stranger\n"
+        "if os.getenv('OPS_FORCE_BUILD', 'FALSE') == 'TRUE': os.environ['OPS_FAST']",
+    )
+    append(tmp_path / "helper.py", "")
+    append(tmp_path / "test/test_ops.py", "import einops, torch, rare")
+    append(
+        tmp_path / "pyproject.toml",
+        "[build-system]\nrequires = ['setuptools_scm', 'torch<2.8']\n"
+        "[project]\nname = 'ops'\nrequires-python = '<3.12'",
+    )
+    commit_all(tmp_path)
+    git(tmp_path, "tag", "v4.5.6")
+    said = kbuild("init", cwd=tmp_path).stdout
+    assert all(word in said for word in ("setuptools", "torch<2.8", "OPS_FAST", "rare", "4.5.6"))
+    project = load_project(tmp_path)
+    recipe = project.recipe
+    assert recipe.build.env == {"OPS_FORCE_BUILD": "TRUE", "SETUPTOOLS_SCM_PRETEND_VERSION": "4.5.6"}
+    assert (recipe.build.requires, recipe.matrix.python) == (("numpy",), ("3.11",))
+    assert (recipe.tests.path, recipe.tests.requires, recipe.tests.suites["smoke"].args) == ("test", ("einops",), ())
+    assert not any("torch" in line for line in project.build_requires)
+    assert "already has a recipe" in kbuild("init", cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("recipe", "said"),
+    [
+        ("", 'build.backend = "pep517"'),
+        ('[build]\nbackend = "pep517"\nrequires = ["a b"]', "is not a requirement"),
+        ('[build]\nbackend = "pep517"\nsource_sm = { "none/*.cu" = 90 }', "no source matches"),
+        ('[build]\nbackend = "pep517"\n[project]\npackages = "ops"', "has no effect"),
+        ('[build]\nbackend = "pep517"\n[matrix]\ntorch = "2.12.0"', "requires torch<2.12"),
+    ],
+)
+def test_a_wrong_recipe_is_refused_before_any_download(tmp_path, recipe, said):
+    append(tmp_path / "setup.py", "setup(install_requires=['torch<2.12'])")
+    append(tmp_path / "kbuild.toml", recipe)
+    assert said in kbuild("build", cwd=tmp_path, code=2).stderr
+    assert not (tmp_path / "kbuild.lock").exists()
+
+
+@pytest.fixture
+def wrapped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {
+        **dict.fromkeys(("src", "build", "tools"), str(tmp_path)),
+        "targets": {"sass": ["90a"], "ptx": []},
+        "source_targets": {},
+        **{key: [] for key in ("ccache", "includes", "libraries")},
+        "torch_target": None,
+        "build_id": "00",
+    }
+    return lambda name, line, **more: command(name, name, line.split(), settings | more)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-gencode arch=compute_70,code=sm_70",
+        "--generate-code=arch=compute_70,code=[compute_70,sm_70]",
+        "-arch=compute_70 -code sm_70",
+        "--gpu-architecture sm_70 -t 70",
+        "-arch=native --threads=70 -t70",
+        "--options-file flags.rsp",
+    ],
+)
+def test_every_spelling_of_an_architecture_is_replaced(wrapped, tmp_path, monkeypatch, flags):
+    append(tmp_path / "flags.rsp", "-arch=sm_70")
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-gencode arch=compute_70,code=sm_70")
+    argv = wrapped("nvcc", f"-O3 {flags} -Xlinker -t -c a.cu -o a.o")
+    assert argv[3 : argv.index("-MD")][:6] == [
+        "-O3",
+        "-Xlinker",
+        "-t",
+        "-o",
+        "a.o",
+        "-gencode=arch=compute_90a,code=sm_90a",
+    ]
+    assert not any("_70" in word for word in argv)
+
+
+def test_questions_and_single_cubins_pass_as_they_are(wrapped):
+    for line in ("--version", "-arch=sm_80 -cubin a.cu"):
+        assert wrapped("nvcc", line) == ["nvcc", *line.split()]
+
+
+def test_link_time_optimisation_is_kept(wrapped):
+    assert "-gencode=arch=compute_90a,code=lto_90a" in wrapped("nvcc", "-dc -dlto -arch=sm_70 a.cu -o a.o")
+    assert "-gencode=arch=compute_90a,code=sm_90a" in wrapped("nvcc", "-dlink -dlto -arch=sm_70 a.o -o b.o")
+
+
+def test_a_stable_abi_claim_reaches_the_compiler(wrapped):
+    line, target = "-MMD -c a.cpp -o a.o", "0x020a000000000000"
+    argv = wrapped("c++", line, torch_target=target)
+    assert {f"-DTORCH_TARGET_VERSION={target}", "-MD"} <= set(argv)
+    with pytest.raises(SystemExit, match="torch_target"):
+        wrapped("c++", f"{line} -DTORCH_TARGET_VERSION=0x020b000000000000ULL", torch_target=target)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("from ops.a import b as c", "from ..ops.a import b as c"),
+        ("import ops_cuda, os", "from .. import ops_cuda as ops_cuda; import os"),
+        ("import ops.a.b", "from ..ops.a import b as ops; from .. import ops"),
+        ("é = 'é'; import ops.a as b  # é", "é = 'é'; from ..ops import a as b  # é"),
+        ("from ops import (\n  a,\n)\nx = 1", "from ..ops \\\n \\\n import a\nx = 1"),
+        ("from .ops import a\nimport opsy\n'import ops'", None),
+        ("import ops {{ template }}", None),
+    ],
+)
+def test_imports_of_itself_become_relative(before, after):
+    assert made_relative(before.encode(), 1, {"ops", "ops_cuda"}).decode() == (after or before)
