@@ -63,7 +63,7 @@ def edit(path: Path) -> None:
 
 def empty_cache(scratch: Path) -> dict[str, str]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    for kind in ("toolchains", "torch"):
+    for kind in ("toolchains", "torch", "environments"):
         (folder / kind).symlink_to(cache_root() / kind)
     return {"KBUILD_CACHE_DIR": str(folder)}
 

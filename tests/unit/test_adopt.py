@@ -83,6 +83,7 @@ def wrapped(tmp_path, monkeypatch):
         "source_targets": {},
         **{key: [] for key in ("ccache", "includes", "libraries")},
         "torch_target": None,
+        "run": None,
         "build_id": "00",
     }
     return lambda name, line, **more: command(name, name, line.split(), settings | more)

@@ -29,6 +29,8 @@ _SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx|c\+\+|C)", re.S)
 _INPUT = re.compile(rf"{_SOURCE.pattern}|[^-].*\.(o|a|so|obj)|@.+", re.S)
 _NATIVE = re.compile(r"-m(arch|tune|cpu)=native")
 _TORCH = re.compile(r"-l(torch|c10)|.*/lib(torch|c10)\w*\.so$")
+# GCC takes a precompiled header only for the first thing in a file.
+_STARTS_WITH_TORCH = re.compile(rb"(?:\s|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*#\s*include\s*<torch/extension\.h>", re.S)
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|/CompilerId|meson-private")
 
 
@@ -126,6 +128,8 @@ def command(name: str, real: str, args: list[str], settings: Settings) -> list[s
         return [real, *for_link(args, settings, nvcc)]
     if not (_COMPILES & set(args) and source and output) or _PROBE.search(f"{Path.cwd()}/{output}"):
         return [real, *args]
+    if settings["run"] and not nvcc and Path(source).is_file() and _STARTS_WITH_TORCH.match(Path(source).read_bytes()):
+        os.environ["CCACHE_PREFIX"] = f"{sys.executable} -I -S {Path(__file__).with_name('pch.py')}"
     launcher = [f"{settings['build']}/launch", settings["tools"], *settings["ccache"]]
     return [*launcher, real, *for_compile(args, settings, source, output)]
 

@@ -48,7 +48,7 @@ def prepare(workspace: Workspace) -> tuple[Python, list[str]]:
     """Fill the tools folder and set the variables. Returns the interpreter, and the command that builds."""
     job, tools, build = workspace.job, workspace.inside[paths.TOOLS], workspace.inside[paths.BUILD]
     python = provide_python(workspace)
-    workspace.ship("pep517/driver.py", "pep517/compiler.py", "pep517/sitecustomize.py", "pep517/nvidia_smi.py")
+    workspace.ship(*(f"pep517/{name}.py" for name in ("driver", "compiler", "pch", "sitecustomize", "nvidia_smi")))
     workspace.put_tool("pep517/settings.json", msgspec.json.encode(_settings(workspace)))
     _cuda_home(workspace)
     triple = f"{job.cell.cpu}-conda-linux-gnu-"
@@ -124,6 +124,8 @@ def _settings(workspace: Workspace) -> dict[str, object]:
         "includes": [f"{folder}/include" for folder in (cuda, *prefix)],
         "libraries": [f"{cuda}/lib64", f"{cuda}/lib64/stubs", *(f"{folder}/lib" for folder in prefix)],
         "torch_target": job.cell.torch_target and target_macro(job.cell.torch_target),
+        # Tells builds apart for pch.py. With none, no precompiled header is used.
+        "run": os.urandom(8).hex() if workspace.sandboxed and not workspace.fresh else None,
         "build_id": BUILD_ID_MARK.hex(),
     }
 
