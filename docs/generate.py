@@ -18,6 +18,7 @@ from kbuild.model.receipt import Receipt
 from kbuild.model.recipe import Recipe
 from kbuild.model.stamp import Stamp
 from kbuild.stages.build.report import BuildReport
+from kbuild.stages.compile import CompileReport
 from kbuild.stages.diff import DiffReport
 from kbuild.stages.export import ExportReport
 from kbuild.stages.inspect import InspectReport
@@ -33,6 +34,7 @@ SCHEMAS = {
     "stamp": Stamp,
     "receipt": Receipt,
     "build-report": BuildReport,
+    "compile-report": CompileReport,
     "diff-report": DiffReport,
     "export-report": ExportReport,
     "inspect-report": InspectReport,

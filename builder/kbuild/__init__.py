@@ -12,6 +12,7 @@ from kbuild.version import __version__
 if TYPE_CHECKING:
     from kbuild.stages.build import build
     from kbuild.stages.cache import cache_usage, prune_cache
+    from kbuild.stages.compile import compile
     from kbuild.stages.diff import diff
     from kbuild.stages.doctor import doctor
     from kbuild.stages.export import export
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
-    "diff", "doctor", "export", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce", "shell",
-    "test", "verify",
+    "compile", "diff", "doctor", "export", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce",
+    "shell", "test", "verify",
 ]  # fmt: skip
 _STAGE_OF = {"cache_usage": "cache", "prune_cache": "cache", "test": "testing"}
 

@@ -12,6 +12,7 @@ import click
 from kbuild.cli import (
     build,
     cache,
+    compile,
     diff,
     doctor,
     export,
@@ -42,7 +43,23 @@ def kbuild() -> None:
     """
 
 
-for _module in (init, lock, plan, build, verify, inspect, diff, test, reproduce, export, doctor, shell, image, cache):
+for _module in (
+    init,
+    lock,
+    plan,
+    build,
+    compile,
+    verify,
+    inspect,
+    diff,
+    test,
+    reproduce,
+    export,
+    doctor,
+    shell,
+    image,
+    cache,
+):
     kbuild.add_command(_module.command)
 
 

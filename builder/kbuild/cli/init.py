@@ -9,7 +9,7 @@ from kbuild.cli.exits import PASSED
 
 @click.command("init")
 @click.argument("folder", default=".", metavar="[DIR]")
-@click.option("--template", metavar="NAME", help="For a new project. Default: cuda.")
+@click.option("--template", metavar="NAME", help="For a new project: cuda (the default) or tilelang.")
 @click.option("--name", metavar="NAME", help="The name of a new project. Default: that of the folder.")
 @options.reporting
 def command(as_json: bool, **request: Any) -> int:

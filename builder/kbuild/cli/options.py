@@ -72,9 +72,12 @@ jobs_option = click.option(
     envvar=["KBUILD_JOBS", "MAX_JOBS"],
     help="Most compilers at once.",
 )
+host_python_option = click.option(
+    "--python", metavar="PATH", help="The interpreter whose torch the host runner builds against."
+)
 sandbox_options = _together(
     runner_option,
-    click.option("--python", metavar="PATH", help="The interpreter whose torch the host runner builds against."),
+    host_python_option,
     click.option(
         "--env",
         multiple=True,

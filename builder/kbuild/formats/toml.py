@@ -1,6 +1,7 @@
 """Typed TOML for files that people write: forgiving in spelling, strict in keys, exact in its errors."""
 
 import codecs
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -24,13 +25,17 @@ T = TypeVar("T")
 Key = tuple[str | int, ...]
 
 
+class _Decimal(str):
+    """A number with a point, as it was written."""
+
+
 class TomlFile:
     def __init__(self, path: Path, what: str) -> None:
         self.path = path
         self._text = read_text(path, what)
         try:
             # As floats, Python 3.10 and torch 2.10 would turn into 3.1 and 2.1.
-            self.data: dict[str, Any] = tomllib.loads(self._text, parse_float=str)
+            self.data: dict[str, Any] = tomllib.loads(self._text, parse_float=_Decimal)
         except (ValueError, RecursionError) as error:
             raise UsageError(
                 f"the {what} is not valid TOML: {error}",
@@ -130,7 +135,18 @@ class _Decoder:
                 return self._integer(value, kind, key)
             case inspect.BoolType() if not isinstance(value, bool):
                 raise self._bad(key, value, "true or false, with no quotes")
+            case inspect.AnyType():
+                return self._plain(value, key)
         return value
+
+    def _plain(self, value: Any, key: Key) -> Any:
+        """What JSON can hold."""
+        if isinstance(value, list):
+            return [self._plain(item, (*key, at)) for at, item in enumerate(value)]
+        number = float(value) if isinstance(value, _Decimal) else value
+        if not isinstance(number, str | int | float) or (isinstance(number, float) and not math.isfinite(number)):
+            raise self._bad(key, value, "text, a finite number, true, false, or a list of those")
+        return number
 
     def _struct(self, table: dict[str, Any], kind: inspect.StructType, key: Key) -> dict[str, Any]:
         fields = {field.encode_name: field for field in kind.fields}

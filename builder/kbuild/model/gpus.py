@@ -36,6 +36,24 @@ AMD_NAMES = {
 # 10.1 is Thor under CUDA 12, which is outside the 10.x family and became 11.0.
 OWN_FAMILY: frozenset[Capability] = frozenset({(10, 1)})
 
+# Multiprocessors of the usual card (T4, A100, A10, Orin, L4, H100, B200, B300, Thor, RTX 5090, GB10), and the most
+# shared memory of one block in KiB.
+DEVICES: dict[Capability, tuple[int, int]] = {
+    (7, 0): (80, 96),
+    (7, 5): (40, 64),
+    (8, 0): (108, 163),
+    (8, 6): (72, 99),
+    (8, 7): (16, 163),
+    (8, 9): (58, 99),
+    (9, 0): (132, 227),
+    (10, 0): (148, 227),
+    (10, 3): (148, 227),
+    (11, 0): (20, 227),
+    (12, 0): (170, 99),
+    (12, 1): (48, 99),
+}
+ALL_CAPABILITIES = [(major, minor) for major in range(5, 20) for minor in range(10)]
+
 # The architectures of nvcc, from the given version until the next row.
 _UP_TO_HOPPER = "50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a"
 NVCC_ARCHS: dict[tuple[int, int], str] = {

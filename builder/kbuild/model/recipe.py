@@ -1,6 +1,6 @@
 """The recipe. These types are the parser, the JSON Schema and the reference page at once."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -23,6 +23,7 @@ Size = Annotated[str, form(SIZE_PATTERN, "a size such as '50 MB' or '1.5 GiB'")]
 Variable = Annotated[str, form(r"[A-Za-z_][A-Za-z0-9_]*", "a name of letters, digits and underscores")]
 Image = Annotated[str, form(r"([a-z0-9][\w.:/-]*@)?sha256:[0-9a-f]{64}", "an image pinned by digest, NAME@sha256:...")]
 Text = Annotated[str, form(r"[^\x00]*[^\s\x00][^\x00]*", "some text")]
+Factory = Annotated[str, form(r"[^:\x00]+:[A-Za-z_]\w*", "FILE.py:NAME or MODULE:NAME")]
 Count = Annotated[int, Meta(ge=1, le=4096)]
 
 
@@ -75,9 +76,7 @@ class Build(Struct, frozen=True, kw_only=True):
     ] = "stable"
     torch_target: Annotated[TorchTarget, _doc("The oldest torch that a stable-ABI wheel loads on.")] = "2.10"
     headers: Annotated[tuple[Text, ...], _doc("Extra conda-forge packages, such as `cutlass=4.3`.")] = ()
-    requires: Annotated[
-        tuple[Text, ...], _doc("pep517: Python packages that the build needs, besides `[build-system]`'s.")
-    ] = ()
+    requires: Annotated[tuple[Text, ...], _doc("pep517, TileLang: more Python packages that the build needs.")] = ()
     env: Annotated[dict[Variable, str], _doc("Variables set during the build. `--env` adds to them.")] = {}
     defines: Annotated[dict[Variable, str], _doc("CMake cache variables.")] = {}
     config_settings: Annotated[dict[Text, str], _doc("pep517: settings for the backend, as pip's `-C`.")] = {}
@@ -116,6 +115,35 @@ class Waiver(Struct, frozen=True, kw_only=True):
     reason: Annotated[Text, _doc("Why. Every report shows it.")]
 
 
+class ArgumentSet(Struct, frozen=True, kw_only=True):
+    args: Annotated[dict[Variable, Any], _doc("The factory's arguments for one specialisation.")] = {}
+    families: Annotated[tuple[FamilyName, ...], _doc("Only for these families. Default: all.")] = ()
+    sm: Annotated[tuple[Arch, ...], _doc("Only for these architectures, by number. Default: all.")] = ()
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    factory: Annotated[Factory, _doc("`FILE.py:NAME` in the project, or `MODULE:NAME` of build.requires.")]
+    args: Annotated[dict[Variable, Any], _doc("Arguments that all its sets share.")] = {}
+    outputs: Annotated[
+        tuple[Annotated[int, Meta(ge=-256, le=256)], ...] | None,
+        _doc("Positions of the tensors to allocate and return. Default: the factory's `out_idx`."),
+    ] = None
+    select: Annotated[tuple[Variable, ...], _doc("Factory arguments that the caller gives, to choose a set.")] = ()
+    sets: tuple[ArgumentSet, ...] = ()
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    sm_count: Annotated[Count | None, _doc("The multiprocessors that factories are told of.")] = None
+    shared_memory: Annotated[
+        Annotated[int, Meta(ge=1024, le=1 << 24)] | None, _doc("The most shared memory of one block, in bytes.")
+    ] = None
+
+
+class TileLang(Struct, frozen=True, kw_only=True):
+    kernels: dict[Variable, Kernel] = {}
+    devices: dict[FamilyName, Device] = {}
+
+
 class Recipe(Struct, frozen=True, kw_only=True):
     schema_version: Annotated[int, Meta(ge=1), _doc("The version of this format.")] = RECIPE_VERSION
     project: Project = field(default_factory=Project)
@@ -124,12 +152,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
     build: Build = field(default_factory=Build)
     wheel: Wheel = field(default_factory=Wheel)
     tests: Tests = field(default_factory=Tests)
+    tilelang: TileLang = field(default_factory=TileLang)
     waivers: tuple[Waiver, ...] = ()
 
     @property
     def runs_python(self) -> bool:
         """Whether the sandbox needs Python, the whole torch and locked requirements."""
-        return self.build.backend == "pep517"
+        return self.build.backend == "pep517" or bool(self.tilelang.kernels)
 
 
 DEFAULT_SUITES: dict[SuiteName, tuple[tuple[str, ...], int]] = {

@@ -13,7 +13,8 @@ from kbuild.errors import UsageError, suggestion
 from kbuild.formats.toml import Key, TomlFile
 from kbuild.model import gpus
 from kbuild.model.cells import family_for, import_name, known_families
-from kbuild.model.recipe import DEFAULT_SUITES, RECIPE_VERSION, Matrix, Recipe, Suite, Text
+from kbuild.model.recipe import DEFAULT_SUITES, RECIPE_VERSION, ArgumentSet, Matrix, Recipe, Suite, Text
+from kbuild.model.tilelang import TILELANG_VERSION
 from kbuild.model.torch import is_torch
 from kbuild.model.versions import numbers
 from kbuild.recipe.declared import BUILD_FILES, BuildSystem, Declared, read_declared, valid_requirements
@@ -21,8 +22,8 @@ from kbuild.recipe.metadata import read_metadata
 
 RECIPE_FILE = "kbuild.toml"
 # The first bundles outside libraries. Older setup.py files import the second without asking for it.
-_ALWAYS_REQUIRED = ("auditwheel>=6.4,<7", "wheel")
-_PEP517_KEYS = (("build", "requires"), ("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"))
+_FOR_PEP517 = ("auditwheel>=6.4,<7", "wheel")
+_PEP517_KEYS = (("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Project:
     @property
     def build_requires(self) -> tuple[str, ...]:
         """Less torch, which the matrix chooses."""
-        lines = [*self.declared.system.requires, *self.recipe.build.requires, *_ALWAYS_REQUIRED]
+        ours = _FOR_PEP517 if self.recipe.build.backend == "pep517" else [f"tilelang=={TILELANG_VERSION}"]
+        lines = [*self.declared.system.requires, *self.recipe.build.requires, *ours]
         return tuple(sorted({str(each) for each in valid_requirements(lines) if not is_torch(each)}))
 
 
@@ -117,6 +119,7 @@ class _Resolver:
     def resolve(self, folder: Path, name: str, env: Mapping[str, str]) -> Recipe:
         recipe = self._recipe
         self._check()
+        self._check_kernels()
         suites = {}
         for suite, (args, timeout) in DEFAULT_SUITES.items():
             given = recipe.tests.suites.get(suite, Suite())
@@ -149,11 +152,36 @@ class _Resolver:
                 if not valid_requirements([line]):
                     key = (table, "requires", index)
                     raise self._error(key, f"'{line}' is not a requirement", "write it as for pip: numpy>=2")
-        foreign = _PEP517_KEYS if recipe.build.backend == "cmake" else [("project", "packages")]
-        for table, name in foreign:
+        foreign = (
+            _PEP517_KEYS if recipe.build.backend == "cmake" else [("project", "packages"), ("tilelang", "kernels")]
+        )
+        for table, name in (*foreign, *([] if recipe.runs_python else [("build", "requires")])):
             if getattr(getattr(recipe, table), name):
                 message = f"{table}.{name} has no effect with the {recipe.build.backend} backend"
                 raise self._error((table, name), message, "remove it, or change build.backend")
+
+    def _check_kernels(self) -> None:
+        recipe, known = self._recipe, known_families(self._recipe)
+        if recipe.tilelang.kernels and min(map(numbers, (recipe.build.torch_target, *recipe.matrix.torch))) < (2, 10):
+            raise self._error(
+                ("tilelang",), "TileLang operators need torch 2.10", "raise build.torch_target and matrix.torch"
+            )
+        for name in recipe.tilelang.devices:
+            if name not in known and not name.isdigit():
+                raise self._error(
+                    ("tilelang", "devices", name), f"there is no family '{name}'", suggestion(name, known)
+                )
+        for name, kernel in recipe.tilelang.kernels.items():
+            key = ("tilelang", "kernels", name)
+            for index, each in enumerate(kernel.sets):
+                for family in set(each.families) - known.keys():
+                    where = (*key, "sets", index, "families")
+                    raise self._error(where, f"there is no family '{family}'", suggestion(family, known))
+            for selector in kernel.select:
+                kinds = {type((kernel.args | each.args).get(selector)) for each in kernel.sets or [ArgumentSet()]}
+                if len(kinds) > 1 or not kinds <= {bool, int, float, str}:
+                    message = f"every set must give {selector}, and as the same kind of single value"
+                    raise self._error((*key, "select"), message, "add it to the args of each")
 
     def _family(self, text: str, *key: str | int) -> str:
         known = known_families(self._recipe)

@@ -1,7 +1,8 @@
 # include(Kbuild) gives two functions.
 #
-#   kbuild_add_extension(<name> [PACKAGE <python.package>] SOURCES <file or glob>...)
-#     A library that is linked against torch and installed into the package.
+#   kbuild_add_extension(<name> [PACKAGE <python.package>] [TILELANG] SOURCES <file or glob>...)
+#     A library that is linked against torch and installed into the package. With TILELANG it also holds
+#     the recipe's TileLang kernels.
 #
 #   kbuild_sources(<name> [FAMILIES <family>...] [SM <arch>...] [DEFINE <macro>] SOURCES <file or glob>...)
 #     Sources for some GPUs only. They are compiled for those of the wheel's architectures that are listed,
@@ -16,7 +17,7 @@ enable_language(CXX CUDA)
 find_package(CUDAToolkit REQUIRED)
 
 function(kbuild_add_extension target)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "PACKAGE" "SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "TILELANG" "PACKAGE" "SOURCES")
   _kbuild_check_arguments(kbuild_add_extension)
   if(NOT ARG_PACKAGE)
     list(GET KBUILD_PACKAGES 0 ARG_PACKAGE)
@@ -38,6 +39,30 @@ function(kbuild_add_extension target)
   string(REPLACE "." "/" folder "${ARG_PACKAGE}")
   install(TARGETS ${target} LIBRARY DESTINATION "${folder}")
   set_property(GLOBAL APPEND PROPERTY KBUILD_EXTENSIONS ${target})
+  if(ARG_TILELANG)
+    _kbuild_add_tilelang(${target} "${folder}")
+  endif()
+endfunction()
+
+function(_kbuild_add_tilelang target package)
+  get_property(taken GLOBAL PROPERTY KBUILD_TILELANG_TARGET)
+  if(NOT KBUILD_TILELANG OR taken)
+    message(FATAL_ERROR "TILELANG is for one extension, of a recipe that has [tilelang.kernels]")
+  endif()
+  set_property(GLOBAL PROPERTY KBUILD_TILELANG_TARGET ${target})
+  target_sources(${target} PRIVATE "${KBUILD_TILELANG}/operators.cpp")
+  set_property(SOURCE "${KBUILD_TILELANG}/operators.cpp" PROPERTY COMPILE_DEFINITIONS USE_CUDA)
+  install(FILES "${KBUILD_TILELANG}/fakes.py" DESTINATION "${package}" RENAME ${target}_fakes.py)
+  include("${KBUILD_TILELANG}/Sources.cmake")
+endfunction()
+
+function(_kbuild_tilelang_source name options)
+  set(source "${KBUILD_TILELANG}/${name}")
+  kbuild_sources(${target} ${ARGN} SOURCES "${source}")
+  # As TileLang itself compiles it, also in a classic extension, whose definitions would hide half's operators.
+  set_property(SOURCE "${source}" APPEND PROPERTY COMPILE_OPTIONS -std=c++20 -w ${options}
+    -U__CUDA_NO_HALF_OPERATORS__ -U__CUDA_NO_HALF_CONVERSIONS__ -U__CUDA_NO_HALF2_OPERATORS__
+    -U__CUDA_NO_BFLOAT16_CONVERSIONS__)
 endfunction()
 
 function(kbuild_sources target)
@@ -135,6 +160,10 @@ function(_kbuild_set_archs target source)
 endfunction()
 
 function(_kbuild_finish)
+  get_property(taken GLOBAL PROPERTY KBUILD_TILELANG_TARGET)
+  if(KBUILD_TILELANG AND NOT taken)
+    message(FATAL_ERROR "The recipe has TileLang kernels. Say where they go: kbuild_add_extension(_C TILELANG ...)")
+  endif()
   file(WRITE "${CMAKE_BINARY_DIR}/kbuild-sources.txt" "")
   get_property(targets GLOBAL PROPERTY KBUILD_EXTENSIONS)
   foreach(target IN LISTS targets)

@@ -7,6 +7,7 @@ It never initialises CUDA, so the importing process can still fork.
 from __future__ import annotations
 
 import ctypes
+import importlib
 import json
 import os
 import re
@@ -35,6 +36,8 @@ def load_library(name: str = "_C") -> None:
         torch.ops.load_library(str(path))
     except OSError as error:
         raise ImportError(f"{path} cannot be loaded: {error.__cause__ or error}") from error
+    if path.with_name(f"{name}_fakes.py").exists():  # What torch.compile must know of TileLang operators.
+        importlib.import_module(f".{name}_fakes", __package__)
 
 
 def installed_gpus() -> tuple[list[Gpu], str | None]:

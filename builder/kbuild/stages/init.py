@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from kbuild.errors import UsageError, suggestion
-from kbuild.model.cells import UNKNOWN, import_name
+from kbuild.model.cells import UNKNOWN, Selection, import_name, plan_cells, sandbox_python
 from kbuild.recipe.declared import BUILD_FILES, read_declared
 from kbuild.recipe.load import RECIPE_FILE, NoRecipeError, load_project
 from kbuild.recipe.lockfile import read_lock, write_lock
@@ -18,7 +18,7 @@ from kbuild.stages.adopt import kind_of, recipe_for
 from kbuild.system.files import write_atomic
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
-DEFAULT_LOCK = TEMPLATES / "cuda" / "kbuild.lock"
+DEFAULT_LOCK = TEMPLATES / "kbuild.lock"
 # A package of one of these names would hide what it needs, or clash with torch's own operators.
 _TAKEN = {"torch", "aten", "prim", "prims", "c10", "kbuild", "pytest", "tests", "numpy", "triton", "cuda", "nvidia"}
 
@@ -48,18 +48,31 @@ def init(folder: str | os.PathLike[str] = ".", *, template: str | None = None, n
     project = package.replace("_", "-")
 
     files = {}
-    for path in sorted((TEMPLATES / template).rglob("*")):
+    for path in sorted([*(TEMPLATES / "common").rglob("*"), *(TEMPLATES / template).rglob("*")]):
         if path.is_file() and "__pycache__" not in path.parts:
-            relative = path.relative_to(TEMPLATES / template).as_posix().removesuffix(".in")
+            relative = "/".join(path.relative_to(TEMPLATES).parts[1:]).removesuffix(".in")
             relative = relative.replace("python/package/", f"python/{package}/").replace("gitignore", ".gitignore")
             files[relative] = path.read_text().replace("@PACKAGE@", package).replace("@NAME@", project)
     if (target / ".gitignore").exists():
         del files[".gitignore"]
-    if present := [each for each in (*files, "setup.py") if os.path.lexists(target / each)]:
+    if present := [each for each in (*files, DEFAULT_LOCK.name, "setup.py") if os.path.lexists(target / each)]:
         raise UsageError(f"{target} already has {present[0]}", fix="name a new or empty folder. Nothing was written")
     for relative, text in files.items():
         write_atomic(target / relative, text.encode())
-    return InitReport(folder=str(target), name=project, package=package, files=tuple(files))
+    _start_lock(target)
+    return InitReport(folder=str(target), name=project, package=package, files=(*files, DEFAULT_LOCK.name))
+
+
+def _start_lock(folder: Path) -> None:
+    """The parts of kbuild's own lock that fit. Projects that start from the same pins share their downloads."""
+    project, known = load_project(folder), read_lock(DEFAULT_LOCK)
+    python = sandbox_python(project.recipe, plan_cells(project.recipe, Selection())[0])
+    lock = structs.replace(
+        known,
+        toolchains=tuple(each for each in known.toolchains if each.python == python),
+        requirements=tuple(each for each in known.requirements if python and each.requires == project.build_requires),
+    )
+    write_lock(project.lock_path, lock)
 
 
 def _adopt(folder: Path) -> InitReport:
@@ -73,8 +86,7 @@ def _adopt(folder: Path) -> InitReport:
     write_atomic(folder / RECIPE_FILE, text.encode())
     files = [RECIPE_FILE]
     if not os.path.lexists(folder / DEFAULT_LOCK.name):
-        # Projects that start from the same pins share one installed torch.
-        write_lock(folder / DEFAULT_LOCK.name, structs.replace(read_lock(DEFAULT_LOCK), toolchains=()))
+        _start_lock(folder)
         files.append(DEFAULT_LOCK.name)
     name = folder.name if declared.name == UNKNOWN else declared.name
     return InitReport(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _TOP_FILES = 3
 
 
-def _near(path: str) -> str:
+def near(path: str) -> str:
     return min(path, os.path.relpath(path), key=len)
 
 
@@ -33,7 +33,7 @@ def _show_failures(cells: "tuple[CellResult, ...]") -> None:
             show_findings(console, cell.findings)
             explain(console, cell.error.message, cell.error.where or cell.id, cell.error.fix, cell.error.output)
             if cell.log:
-                line(console, ("  log  ", "dim"), _near(cell.log))
+                line(console, ("  log  ", "dim"), near(cell.log))
 
 
 def show_build(console: Console, report: "BuildReport") -> None:
@@ -56,7 +56,7 @@ def show_build(console: Console, report: "BuildReport") -> None:
             line(
                 console,
                 word,
-                (_near(cell.path), "bold"),
+                (near(cell.path), "bold"),
                 f"  {format_size(cell.size)}, {cell.seconds:.1f} s, {cell.runner}",
             )
         elif len(report.cells) > 1:
@@ -101,10 +101,10 @@ def show_test(console: Console, report: "TestReport") -> None:
     line(console, (f"  {receipt.suite:9}", "dim"), f"{tally} in {receipt.test_seconds:.1f} s")
     line(console, ("  on       ", "dim"), place)
     line(console, ("  with     ", "dim"), f"Python {receipt.python}, torch {receipt.torch} ({receipt.torch_source})")
-    line(console, ("  receipt  ", "dim"), _near(report.receipt_path))
+    line(console, ("  receipt  ", "dim"), near(report.receipt_path))
 
 
 def show_export(console: Console, report: "ExportReport") -> None:
     for each in report.variants:
-        line(console, ("exported ", "green"), (_near(each.path), "bold"), f"  for {', '.join(each.archs)}")
+        line(console, ("exported ", "green"), (near(each.path), "bold"), f"  for {', '.join(each.archs)}")
     line(console, ("load with ", "dim"), f"kernels.get_local_kernel(Path({report.folder!r}))")

@@ -24,6 +24,7 @@ from kbuild.stages.build.pack import requirements
 from kbuild.stages.build.pep517.environment import source_archs
 from kbuild.stages.build.report import BuildReport
 from kbuild.stages.build.schedule import run_jobs
+from kbuild.stages.build.tilelang.lowering import check_factories
 from kbuild.stages.build.tools import host_recipe
 from kbuild.stages.lock import locks_for
 from kbuild.stages.plan import PathLike, Words, checked_env, select
@@ -125,8 +126,8 @@ def plan_jobs(
         )
     sources = scan_sources(project)
     for each in cells:
-        requirements(Job(project, sources, each, None))
-        source_archs(Job(project, sources, each, None))
+        for check in (requirements, source_archs, check_factories):
+            check(Job(project, sources, each, None))
     locks = {} if host_python else locks_for(project, cells, frozen=locked, notify=notify)
     return [Job(project, sources, each, locks.get(each)) for each in cells]
 

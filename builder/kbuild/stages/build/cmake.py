@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from kbuild.errors import FailedError
 from kbuild.model.events import Listener, Progress
+from kbuild.stages.build import tilelang
 from kbuild.stages.build.budget import Budget, Claim
 from kbuild.stages.build.compile import compile_cell
 from kbuild.stages.build.configure import configure, fix_for, is_configured
@@ -23,6 +24,8 @@ _CMAKE_PEAK = 300 << 20
 
 def build(workspace: Workspace, budget: Budget, keep_symbols: bool, notify: Listener) -> Built:
     job = workspace.job
+    if job.recipe.tilelang.kernels:
+        tilelang.generate(workspace, budget, notify)
     if workspace.fresh or not is_configured(workspace):
         with budget.slot(Claim(_CMAKE_PEAK), workspace.cancel):
             notify(Progress(job.cell.id, "configuring"))

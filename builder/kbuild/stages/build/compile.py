@@ -48,7 +48,7 @@ def compile_cell(
         source, output = _first_failure(result, last)
         # A compiler that failed stopped short of its peak.
         peaks.learn([file for file in attempt if file.source != source or _OUT_OF_MEMORY.search(output)])
-        relative = source.removeprefix(f"{workspace.inside[paths.SOURCES]}/")
+        relative = _short(workspace, source)
         name = relative or "a build step"
         if not _OUT_OF_MEMORY.search(output) and result.code not in (-9, 137):
             raise explain(result, relative, output)
@@ -112,10 +112,14 @@ def _first_failure(result: Finished, last: str) -> tuple[str, str]:
     return source, "\n".join(lines[start : start + _MOST_ERROR_LINES])
 
 
+def _short(workspace: Workspace, source: str) -> str:
+    own, generated = (f"{workspace.inside[folder]}/" for folder in (paths.SOURCES, paths.TOOLS))
+    return source.removeprefix(own).removeprefix(generated)
+
+
 def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:
-    own = f"{workspace.inside[paths.SOURCES]}/"
     return [
-        msgspec.structs.replace(file, source=file.source.removeprefix(own))
+        msgspec.structs.replace(file, source=_short(workspace, file.source))
         for file in sorted(files, key=lambda file: -file.seconds)
         if not file.source.startswith(workspace.inside[paths.TORCH])  # The stubs are kbuild's own business.
     ]

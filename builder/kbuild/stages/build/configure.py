@@ -48,6 +48,7 @@ def cmake_arguments(workspace: Workspace) -> list[str]:
         "KBUILD_TORCH": inside[paths.TORCH],
         "KBUILD_TORCH_TARGET": target_macro(cell.torch_target) if cell.torch_target else "",
         "KBUILD_CXX11_ABI": str(int(tools.torch.cxx11_abi)),
+        "KBUILD_TILELANG": f"{inside[paths.TOOLS]}/tilelang" if job.recipe.tilelang.kernels else "",
         "KBUILD_INCLUDES": tools.includes,
         "KBUILD_MODULE_SUFFIX": f".cpython-{cell.python_tag[2:]}-{cell.cpu}-linux-gnu.so" if cell.python else ".so",
         "KBUILD_BUILD_ID": BUILD_ID_MARK.hex(),

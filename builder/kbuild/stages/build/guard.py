@@ -6,12 +6,11 @@ from kbuild import shipped
 from kbuild.errors import UsageError
 from kbuild.model.arch import capability_of, ptx_runs_on, sass_runs_on
 from kbuild.model.cells import known_families
-from kbuild.model.gpus import Capability
+from kbuild.model.gpus import ALL_CAPABILITIES, Capability
 from kbuild.stages.build.job import Job
 
 MODULE = "_kbuild_guard"
 _BLANK = "BUILD: dict[str, Any] = {}"
-_CAPABILITIES = [(major, minor) for major in range(5, 20) for minor in range(10)]
 
 
 def guard_module(job: Job, cxx11_abi: bool) -> bytes:
@@ -38,7 +37,7 @@ def guard_module(job: Job, cxx11_abi: bool) -> bytes:
 def _runs_on(sass: tuple[str, ...], ptx: tuple[str, ...]) -> list[Capability]:
     return [
         gpu
-        for gpu in _CAPABILITIES
+        for gpu in ALL_CAPABILITIES
         if any(sass_runs_on(arch, gpu) for arch in sass) or any(ptx_runs_on(arch, gpu) for arch in ptx)
     ]
 

@@ -61,5 +61,5 @@ class Job:
     @functools.cached_property
     def key(self) -> str:
         recipe = self.recipe
-        used = (recipe.project.packages, recipe.families, recipe.build, recipe.wheel, recipe.waivers)
+        used = (recipe.project.packages, recipe.families, recipe.build, recipe.wheel, recipe.tilelang, recipe.waivers)
         return digest_of(this_kbuild(), self.sources.digest, used, self.cell, self.lock)

@@ -55,10 +55,11 @@ def stem(job: Job) -> str:
 
 def _stamp(job: Job, source_archs: dict[str, tuple[str, ...]], cxx11_abi: bool) -> Stamp:
     cell, wheel, lock = job.cell, job.recipe.wheel, job.lock
+    locked = lock and (lock.toolchain.digest, lock.torch.torch, lock.requirements)
     return Stamp(
         schema_version=STAMP_VERSION,
         source_digest=job.sources.digest,
-        build_digest=digest_of(job.recipe.build, lock and (lock.toolchain.digest, lock.torch.torch, lock.requirements)),
+        build_digest=digest_of(job.recipe.build, job.recipe.tilelang, locked),
         families=cell.families,
         archs=cell.archs,
         source_archs=source_archs,

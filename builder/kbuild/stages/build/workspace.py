@@ -96,6 +96,7 @@ class Workspace:
 
     def as_users_paths(self, text: str) -> str:
         """So that an editor can open the file that a message names."""
+        text = text.replace(f"{self.inside[paths.TOOLS]}/tilelang/", f"{self.folder}/tools/tilelang/")
         return text.replace(f"{self.inside[paths.SOURCES]}/", f"{self.job.project.folder}/")
 
     def _env(self, fresh: bool) -> dict[str, str]:

@@ -1,0 +1,58 @@
+"""A recipe's TileLang kernels as NVRTC units. They are lowered in the sandbox, and share the build's cache."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from kbuild.model.events import Listener
+from kbuild.model.tilelang import TILELANG_VERSION, Lowered, Task, plan_tasks
+from kbuild.recipe.load import Project
+from kbuild.stages.build import choose_runner, make_budget, plan_jobs
+from kbuild.stages.build.tilelang.lowering import lower
+from kbuild.stages.build.tilelang.operators import operators
+from kbuild.stages.build.tools import Tools, Toolshed
+from kbuild.stages.build.workspace import open_workspace
+from kbuild.stages.plan import PathLike, select
+from kbuild.system.files import write_atomic
+from kbuild.toolchain.nvrtc import Unit
+
+# The rest of a kernel's flags are nvcc's alone.
+_KNOWN_TO_NVRTC = re.compile(r"-[DU]|--?(use_fast_math|ptxas-options|maxrregcount|fmad|ftz|prec-)")
+_PRELUDE = "#include <tl_templates/cuda/nvrtc_std.h>\n#include <cuda_device_runtime_api.h>\n"
+
+
+def lowered_units(
+    project: Project,
+    wanted: Callable[[Task], bool],
+    sm: list[str],
+    *,
+    runner: str | None,
+    python: PathLike | None,
+    use_cache: bool,
+    notify: Listener,
+) -> Iterator[tuple[Task, Lowered, Unit]]:
+    name, host_python = choose_runner(project, runner, python, given_python=python is not None)
+    selection = select(sm, cuda=() if host_python else project.recipe.matrix.cuda[0])
+    jobs = plan_jobs(project, selection, host_python, locked=False, one=None, notify=notify)
+    with Toolshed(name, host_python, notify) as shed:
+        # Lowering depends on the architecture alone, so one cell's sandbox serves all.
+        tasks = {(t.kernel, t.index, t.arch): t for job in jobs for t in plan_tasks(job.recipe, job.cell) if wanted(t)}
+        tools = shed.tools_for(jobs[0])
+        with open_workspace(jobs[0], tools, notify, threading.Event(), fresh=not use_cache, log="compile.log") as space:
+            results = lower(space, list(tasks.values()), make_budget(None, None, None), notify)
+        operators(project.recipe, results)
+        for task, lowered in results:
+            path = space.folder / "quick" / f"{task.kernel}.{task.index}.sm_{task.arch}.cu"
+            write_atomic(path, (_PRELUDE + lowered.source).encode())
+            includes = [f"-I{_on_this_machine(folder, tools)}" for folder in lowered.includes]
+            options = ("-std=c++20", "-default-device", "-w", *includes, *filter(_KNOWN_TO_NVRTC.match, lowered.flags))
+            yield (
+                task,
+                lowered,
+                Unit(name=str(path), source=path.read_text(), options=options, headers=TILELANG_VERSION),
+            )
+
+
+def _on_this_machine(folder: str, tools: Tools) -> Path:
+    return tools.sites[0] / folder.partition("/site-packages/")[2] if tools.sites else Path(folder)

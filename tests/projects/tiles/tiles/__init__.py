@@ -1,0 +1,3 @@
+from ._kbuild_guard import load_library
+
+load_library("_C")
