@@ -5,9 +5,9 @@ import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
-from pyproject_metadata import StandardMetadata
 
 from kbuild.errors import UsageError, suggestion
 from kbuild.formats.toml import Key, TomlFile
@@ -18,7 +18,9 @@ from kbuild.model.tilelang import TILELANG_VERSION
 from kbuild.model.torch import is_torch
 from kbuild.model.versions import numbers
 from kbuild.recipe.declared import BUILD_FILES, BuildSystem, Declared, read_declared, valid_requirements
-from kbuild.recipe.metadata import read_metadata
+
+if TYPE_CHECKING:
+    from pyproject_metadata import StandardMetadata
 
 RECIPE_FILE = "kbuild.toml"
 # The first bundles outside libraries. Older setup.py files import the second without asking for it.
@@ -33,7 +35,7 @@ class Project:
     lock_path: Path
     folder: Path
     declared: Declared
-    metadata: StandardMetadata | None  # None where the project's own backend writes it.
+    metadata: "StandardMetadata | None"  # None where the project's own backend writes it.
 
     @property
     def name(self) -> str:
@@ -78,9 +80,11 @@ def load_project(given: str | os.PathLike[str] | None = None, env: Mapping[str, 
     return Project(recipe, file.path.absolute(), lock.absolute(), folder, declared, metadata)
 
 
-def describe(folder: Path, recipe: Recipe) -> tuple[Declared, StandardMetadata | None]:
+def describe(folder: Path, recipe: Recipe) -> tuple[Declared, "StandardMetadata | None"]:
     if recipe.build.backend == "pep517":
         return read_declared(folder), None
+    from kbuild.recipe.metadata import read_metadata
+
     metadata = read_metadata(folder)
     return Declared(metadata.name, str(metadata.version), BuildSystem(()), tuple(metadata.dependencies)), metadata
 

@@ -1,32 +1,20 @@
 """One NVRTC compile: reads a request on stdin, and writes log, cubin and PTX into its folder."""
 
-import ctypes
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-_QUERY, _FIXED_ADDRESSES = 0xFFFFFFFF, 0x40000
+from cuda.bindings import nvrtc
+
 _HEAP = 1 << 30  # Address space only. CUTLASS fills the default.
 
 
-def fix_addresses() -> bool:
-    """A precompiled header holds pointers, so it serves only a process whose heap is at the same address."""
-    personality = ctypes.CDLL(None).personality
-    current = personality(ctypes.c_ulong(_QUERY))
-    if not current & _FIXED_ADDRESSES and len(sys.argv) == 1 and personality(current | _FIXED_ADDRESSES) >= 0:
-        os.execv(sys.executable, [sys.executable, sys.argv[0], "again"])
-    return bool(current >= 0 and current & _FIXED_ADDRESSES)
-
-
 def main() -> None:
-    fixed = fix_addresses()
-    from cuda.bindings import nvrtc
-
     request = json.load(sys.stdin)
     folder, options, header = Path(request["folder"]), request["options"], request["pch"]
-    if header and fixed:
+    if header:
         nvrtc.nvrtcSetPCHHeapSize(_HEAP)
         options.append(f"--use-pch={header}" if Path(header).exists() else f"--create-pch={folder / 'new.pch'}")
     names, texts = ([each.encode() for each in part] for part in (request["shims"], request["shims"].values()))
@@ -50,3 +38,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # Taking NVRTC apart would only cost time.

@@ -1,12 +1,14 @@
 """NVRTC, in a process for each compile, with results and precompiled headers cached by content."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib.util
 import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -19,6 +21,7 @@ from kbuild.system.files import write_atomic
 from kbuild.system.process import Command, run
 
 _INSTALL = "pip install 'kbuild[compile]', which brings cuda-bindings, NVRTC and CUDA's headers"
+_QUERY, _NO_RANDOM_ADDRESSES = 0xFFFFFFFF, 0x40000
 _MOST_HEADERS = 8  # One of CUTLASS is 0.3 GB.
 
 
@@ -68,7 +71,8 @@ class Nvrtc:
             # NVRTC compares the directives at the top with those that it precompiled, but not the headers' text.
             top = re.findall(r"(?m)^[ \t]*#.*", re.split(r"(?m)^[ \t]*[A-Za-z_]", unit.source, maxsplit=1)[0])
             header = headers / self._key(top, Path(unit.name).parent.as_posix(), options, unit.shims, unit.headers)
-            compiled = _run(unit, header if any("include" in line for line in top) else None)
+            with _fixed_addresses() as fixed:
+                compiled = _run(unit, header if fixed and any("include" in line for line in top) else None)
             if compiled.cubin:
                 write_atomic(entry, msgspec.msgpack.encode(compiled))
             return compiled
@@ -83,6 +87,20 @@ def _folders(package: str) -> list[Path]:
     except ModuleNotFoundError:
         return []
     return [Path(each) for each in (spec and spec.submodule_search_locations) or ()]
+
+
+@contextlib.contextmanager
+def _fixed_addresses() -> Iterator[bool]:
+    """For the processes that this thread starts. A precompiled header holds pointers, so it needs the same heap.
+
+    Yields False where that is forbidden, as under Docker's default seccomp profile.
+    """
+    personality = ctypes.CDLL(None).personality
+    before = personality(ctypes.c_ulong(_QUERY))
+    try:
+        yield before >= 0 and personality(before | _NO_RANDOM_ADDRESSES) >= 0
+    finally:
+        personality(before)
 
 
 def _run(unit: Unit, header: Path | None) -> Compiled:

@@ -231,6 +231,6 @@ def describe(function: Any, artifact: Any, outputs: list[int]) -> dict[str, Any]
         "assumptions": reader.assumptions,
         "entries": {name: entry(kernel) for name, kernel in kernels.items()},
         "steps": steps,
-        "includes": [templates, tilelang.env.CUTLASS_INCLUDE_DIR],
+        "includes": [str(Path(each).resolve()) for each in (templates, tilelang.env.CUTLASS_INCLUDE_DIR)],
         "clashing": sorted(set(re.findall(r"__device__ void\s+(\w+)", debug))),
     }

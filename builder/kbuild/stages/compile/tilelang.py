@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kbuild.model.events import Listener
+from kbuild.model.sandbox import SITES
 from kbuild.model.tilelang import TILELANG_VERSION, Lowered, Task, plan_tasks
 from kbuild.recipe.load import Project
 from kbuild.stages.build import choose_runner, make_budget, plan_jobs
@@ -55,4 +56,4 @@ def lowered_units(
 
 
 def _on_this_machine(folder: str, tools: Tools) -> Path:
-    return tools.sites[0] / folder.partition("/site-packages/")[2] if tools.sites else Path(folder)
+    return tools.sites[0] / folder.removeprefix(f"{SITES[0]}/") if tools.sites else Path(folder)

@@ -1,0 +1,125 @@
+"""`kbuild compile`, with the real NVRTC."""
+
+import sys
+
+import pytest
+
+from kbuild.stages.compile.cuda import host_functions, without
+from support import ROOT, append, kbuild, replace
+
+SPILLS = """
+extern "C" __global__ void __launch_bounds__(1024, 2) spills(float* x) {
+  __shared__ float tile[100];
+  float kept[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) kept[i] = x[i * x[0] > 0 ? i : threadIdx.x];
+  tile[threadIdx.x] = x[1];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 64; ++i) x[threadIdx.x + 99 * i] = kept[i] * tile[i];
+}
+"""
+
+
+def units(folder, *args, **options):
+    return kbuild("compile", *args, "--json", cwd=folder, **options).json["units"]
+
+
+def test_the_table_and_the_files_for_several_sms(tmp_path):
+    append(tmp_path / "a b.cu", SPILLS.replace("i * x[0] > 0 ? i : threadIdx.x", "threadIdx.x + 7 * i"))
+    found = units(tmp_path, "a b.cu", "--sm=80,h100", "--sm=120a", "--emit=cubin", "--emit=ptx", "--out=made")
+    assert [unit["arch"] for unit in found] == ["80", "89", "90a", "120a"]
+    (kernel,) = found[2]["kernels"]
+    assert (kernel["name"], kernel["registers"], kernel["shared_memory"]) == ("spills", 32, 400)
+    assert kernel["spill_stores"] > 0
+    assert ".target sm_90a" in (tmp_path / "made/a b.sm_90a.ptx").read_text()
+    assert (tmp_path / "made/a b.sm_89.cubin").read_bytes()[:4] == b"\x7fELF"
+    assert "spill stores" in kbuild("compile", "a b.cu", "--sm=90", cwd=tmp_path).stdout
+
+
+def test_launchers_instantiate_the_templates_of_an_ordinary_file():
+    result = kbuild("compile", "csrc/kernels/activation.cu", "--sm=90", "--json", cwd=ROOT)
+    names = [kernel["name"] for kernel in result.json["units"][0]["kernels"]]
+    assert len(names) == 6
+    assert all("silu_and_mul_kernel<" in name for name in names)
+    assert "warning" not in result.stderr
+
+
+def test_an_edit_of_the_file_or_a_header_is_never_served_from_a_cache(tmp_path):
+    append(tmp_path / "inc/size.h", "#include <cuda_fp16.h>\nconstexpr int kSize = 10;")
+    append(
+        tmp_path / "a.cu",
+        '#include "size.h"\n'
+        "__global__ void k(int* x) { __shared__ int s[kSize]; s[*x] = 1; __syncthreads(); *x = s[1]; }",
+    )
+
+    def state():
+        (unit,) = units(tmp_path, "a.cu", "--sm=90", "-I", "inc")
+        return unit["cached"], unit["precompiled_header"], unit["kernels"][0]["shared_memory"]
+
+    assert [state(), state()] == [(False, False, 40), (True, False, 40)]
+    replace(tmp_path / "a.cu", "s[kSize]", "s[kSize + 1]")
+    assert state() == (False, True, 44)
+    replace(tmp_path / "inc/size.h", "10", "20")
+    assert state() == (False, False, 84)
+
+
+HOST = """#include <torch/extension.h>
+#include <vector>
+template <typename T> __global__ void twice(T* x) {
+  *x *= 2;
+}
+void run(torch::Tensor x) {
+  std::vector<int> v{1};
+  twice<<<1, 1>>>(x.data_ptr<float>());
+}"""
+
+
+def test_host_code_that_nvrtc_cannot_take_is_left_out(tmp_path):
+    append(tmp_path / "a.cu", HOST)
+    assert "--kernel" in kbuild("compile", "a.cu", "--sm=90", cwd=tmp_path, code=3).stderr
+    (unit,) = units(tmp_path, "a.cu", "--sm=90", "--kernel", "twice<int>")
+    assert [kernel["name"] for kernel in unit["kernels"]] == ["void twice<int>(int*)"]
+
+
+def test_errors_stand_at_their_lines(tmp_path):
+    append(tmp_path / "a.cu", HOST.replace("*x *= 2", "*x *= two"))
+    result = kbuild("compile", "a.cu", "--sm=80", "--kernel=twice<int>", cwd=tmp_path, code=1)
+    assert result.stderr.count('a.cu:4: error: identifier "two" is undefined') == 1
+    assert "a.cu:7" not in result.stderr
+    assert units(tmp_path, "a.cu", "--sm=90", "-Dtwo=2", "--kernel=twice<int>")[0]["ok"]
+
+
+def test_an_instruction_that_the_gpu_lacks_fails_for_it_alone(tmp_path):
+    append(tmp_path / "a.cu", '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }')
+    ada, hopper = units(tmp_path, "a.cu", "--sm=89,90", code=1)
+    assert (ada["ok"], hopper["ok"]) == (False, True)
+    assert "sm_89" in ada["diagnostics"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [(["none.cu"], "neither a CUDA file"), (["a.cu", "--sm=h10"], "not an SM"), (["a.cu", "--emit=sas"], "cubin")],
+)
+def test_wrong_usage(tmp_path, args, said):
+    append(tmp_path / "a.cu", "")
+    assert said in kbuild("compile", *args, cwd=tmp_path, code=2).stderr
+
+
+def test_without_the_extra_it_says_how_to_install_it(tmp_path):
+    append(tmp_path / "a.cu", "")
+    program = [sys.executable, "-c", "import sys; sys.modules['cuda'] = None; from kbuild.cli import main; main()"]
+    assert "kbuild[compile]" in kbuild("compile", "a.cu", cwd=tmp_path, code=3, program=program).stderr
+
+
+def test_only_host_functions_are_left_out_and_lines_keep_their_numbers():
+    kept = [
+        'namespace a { extern "C" {',
+        "__device__ int f() { return '}'; }",
+        "struct S { int g() { return 1; } };",
+        "int table[] = {1, 2}; // void h() {",
+        "MY_DEVICE void d() {}",
+    ]
+    source = "\n".join([*kept, "static void run(int x) {", "#if A", '  if (x) { puts("}"); }', "#endif", "}", "} }"])
+    left = [line.strip() for line in without(source, host_functions(source)).splitlines()]
+    assert left == [*kept, "", "#if A", "", "#endif", "", "} }"]
