@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 from kbuild.model.events import ignore
 from kbuild.recipe.lockfile import read_lock
+from kbuild.runners.host import Host
 from kbuild.toolchain.compilers import installed_toolchain
-from support import PROJECTS, append, build, compiled, kbuild, manifest_of, read_zip, replace, serving, sha256
+from support import PROJECTS, append, build, compiled, kbuild, manifest_of, read_zip, replace, serving, sha256, unavailable
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.torch, pytest.mark.network]
 
@@ -251,3 +253,38 @@ def test_an_exported_classic_wheel_names_its_python(hardcoded, tmp_path):
     assert (exported["variant"], exported["archs"]) == ("torch211-cxx11-cu130-x86_64-linux", ["8.0", "8.9"])
     assert json.loads(Path(exported["path"], "metadata.json").read_text())["name"] == "hard-coded"
     assert "built for Python 3.12" in Path(exported["path"], "__init__.py").read_text()
+
+
+def test_the_host_runner_needs_no_patchelf(copy, torch_python):
+    if not Host().nvcc or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        pytest.skip("needs this machine's own nvcc and Python headers")
+    cell = build(copy, "--runner=host", "--python", torch_python())
+    assert cell["wheel"].endswith("-linux_x86_64.whl")
+    (library,) = manifest_of(cell)["libraries"]
+    assert (library["sass"], library["search_paths"]) == (["90a"], ["$ORIGIN/../torch/lib"])
+
+
+@pytest.mark.engines
+def test_docker_gives_the_same_bytes(hardcoded, copy):
+    cell = build(copy, "--runner=docker", "--no-cache", code=None)
+    if cell["error"] and cell["error"]["kind"] == "cannot-check":
+        unavailable("a Docker daemon")
+    assert cell["sha256"] == hardcoded[1]["90"]["sha256"]
+
+
+def test_the_precompiled_header_changes_no_byte(plain):
+    """With a small header of torch's name, which takes a second where the real one takes a minute."""
+    flags = "-fPIC -O2 -isystem /tmp/include"
+    header = "echo '#include <regex>' > /tmp/include/torch/extension.h"
+    commands = [f"mkdir -p /tmp/include/torch && {header}", f"c++ {flags} -H -c b.cpp -o b.o"]
+    project = plain(by_hand(*commands, f"{NVCC} -shared -cudart shared a.cu b.o -o plain/a.so"))
+    append(project / "a.cu", KERNEL)
+    append(project / "b.cpp", "// A licence.\n#include <torch/extension.h>\nstd::string text() { return {}; }")
+    used = []
+    for _ in range(3):
+        append(project / "b.cpp", "// Edited.")
+        cell = build(project)
+        used.append("extension.h.gch" in Path(cell["log"]).read_text())
+    assert used == [False, False, True]
+    assert build(project, "--no-cache")["sha256"] == cell["sha256"]
+    assert "extension.h.gch" not in Path(cell["log"]).read_text()

@@ -1,5 +1,6 @@
 """Making the wheel's libraries find what they need wherever it is installed, and bundling what no host has."""
 
+import mmap
 import os
 import posixpath
 import re
@@ -25,7 +26,7 @@ from kbuild.wheel.writer import write_wheel
 
 @dataclass(frozen=True)
 class Survey:
-    search_paths: dict[str, list[str]]  # For each member whose own must change.
+    search_paths: dict[str, tuple[str, str]]  # The present and the wanted, for each member where they differ.
     outside: list[str]  # Needed libraries to bundle.
     provided: list[str]  # Those to leave out.
     folders: list[str]  # Where the build found libraries.
@@ -38,7 +39,7 @@ def survey(workspace: Workspace, job: Job, python: Python) -> Survey:
     homes = {posixpath.basename(name): posixpath.dirname(name) for name in members}
     sites = [posixpath.dirname(workspace.inside[paths.TORCH]), *paths.SITES, *filter(None, [python.site])]
     changed = {
-        name: wanted
+        name: (":".join(library.search_paths), ":".join(wanted))
         for name, library in members.items()
         if (wanted := _search_paths(name, library, homes, sites)) != list(library.search_paths)
     }
@@ -100,13 +101,26 @@ def _find(workspace: Workspace, name: str, folders: list[str]) -> Path | None:
 def relocate(workspace: Workspace, python: Python, plan: Survey) -> None:
     """After stripping, because strip damages what patchelf has edited."""
     patchelf = workspace.tools.runner.tool("patchelf")
-    for member, wanted in plan.search_paths.items():
-        edit = ["--force-rpath", "--set-rpath", ":".join(wanted)] if wanted else ["--remove-rpath"]
+    for member, (present, wanted) in plan.search_paths.items():
+        if not workspace.sandboxed and _overwrite(workspace.folder / "build/stage" / member, present, wanted):
+            continue
+        edit = ["--force-rpath", "--set-rpath", wanted] if wanted else ["--remove-rpath"]
         if not (result := workspace.run([patchelf, *edit, f"stage/{member}"])).ok:
             fix = "see the message above" if workspace.sandboxed else "install patchelf"
             raise FailedError(f"the search paths of {member} cannot be mended", fix=fix, output=result.tail())
     if plan.outside:
         _bundle(workspace, python, plan)
+
+
+def _overwrite(library: Path, present: str, wanted: str) -> bool:
+    """Few hosts have patchelf, and a shorter path needs none. The last word stays: a symbol may share it."""
+    new = (wanted or "$ORIGIN").encode() + b"\0"
+    with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        at = data.find(b"\0" + present.encode() + b"\0") + 1
+        if not at or len(new) > present.rfind("/") + 1:
+            return False
+        data[at : at + len(new)] = new
+    return True
 
 
 def _bundle(workspace: Workspace, python: Python, plan: Survey) -> None:
