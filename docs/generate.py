@@ -17,12 +17,18 @@ from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import Receipt
 from kbuild.model.recipe import Recipe
 from kbuild.model.stamp import Stamp
+from kbuild.model.store import Catalog, Root
 from kbuild.stages.build.report import BuildReport
 from kbuild.stages.compile import CompileReport
 from kbuild.stages.diff import DiffReport
 from kbuild.stages.export import ExportReport
 from kbuild.stages.inspect import InspectReport
+from kbuild.stages.install import InstallReport
 from kbuild.stages.plan import Plan
+from kbuild.stages.publish.report import PublishReport
+from kbuild.stages.select import SelectReport
+from kbuild.stages.store import StoreReport
+from kbuild.stages.store.check import CheckReport
 from kbuild.stages.verify import VerifyReport
 
 ROOT = Path(__file__).parents[1]
@@ -33,12 +39,19 @@ SCHEMAS = {
     "manifest": Manifest,
     "stamp": Stamp,
     "receipt": Receipt,
+    "store": Root,
+    "catalog": Catalog,
     "build-report": BuildReport,
     "compile-report": CompileReport,
     "diff-report": DiffReport,
     "export-report": ExportReport,
     "inspect-report": InspectReport,
     "plan-report": Plan,
+    "publish-report": PublishReport,
+    "select-report": SelectReport,
+    "install-report": InstallReport,
+    "store-report": StoreReport,
+    "store-check-report": CheckReport,
     "verify-report": VerifyReport,
 }
 

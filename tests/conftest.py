@@ -63,7 +63,7 @@ def cold_cache(tmp_path_factory, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"toolchain", "demo", "torch_python"} & set(item.fixturenames):
+        if {"toolchain", "demo", "torch_python"} & set(item.fixturenames) or item.path.parent.name == "stores":
             item.add_marker(pytest.mark.toolchain)
         if "torch_python" in item.fixturenames:
             item.add_marker(pytest.mark.torch)

@@ -19,23 +19,29 @@ if TYPE_CHECKING:
     from kbuild.stages.image import image
     from kbuild.stages.init import init
     from kbuild.stages.inspect import inspect
+    from kbuild.stages.install import install
     from kbuild.stages.lock import lock
     from kbuild.stages.plan import plan
+    from kbuild.stages.publish import publish
     from kbuild.stages.reproduce import reproduce
+    from kbuild.stages.select import select
     from kbuild.stages.shell import shell
+    from kbuild.stages.sign import sign
+    from kbuild.stages.store import store_check, store_list, store_promote, store_yank
     from kbuild.stages.testing import test
     from kbuild.stages.verify import verify
 
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
-    "compile", "diff", "doctor", "export", "image", "init", "inspect", "lock", "plan", "prune_cache", "reproduce",
-    "shell", "test", "verify",
+    "compile", "diff", "doctor", "export", "image", "init", "inspect", "install", "lock", "plan", "prune_cache",
+    "publish", "reproduce", "select", "shell", "sign", "store_check", "store_list", "store_promote", "store_yank",
+    "test", "verify",
 ]  # fmt: skip
-_STAGE_OF = {"cache_usage": "cache", "prune_cache": "cache", "test": "testing"}
+_STAGE_OF = {"prune_cache": "cache", "test": "testing"}
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use, so that each command pays only for its own stage.
     if name not in __all__:
         raise AttributeError(f"module 'kbuild' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"kbuild.stages.{_STAGE_OF.get(name, name)}"), name)
+    return getattr(importlib.import_module(f"kbuild.stages.{_STAGE_OF.get(name, name.partition('_')[0])}"), name)

@@ -11,7 +11,19 @@ from kbuild.model.events import ignore
 from kbuild.recipe.lockfile import read_lock
 from kbuild.runners.host import Host
 from kbuild.toolchain.compilers import installed_toolchain
-from support import PROJECTS, append, build, compiled, kbuild, manifest_of, read_zip, replace, serving, sha256, unavailable
+from support import (
+    PROJECTS,
+    append,
+    build,
+    compiled,
+    kbuild,
+    manifest_of,
+    read_zip,
+    replace,
+    serving,
+    sha256,
+    unavailable,
+)
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.torch, pytest.mark.network]
 

@@ -19,10 +19,15 @@ from kbuild.cli import (
     image,
     init,
     inspect,
+    install,
     lock,
     plan,
+    publish,
     reproduce,
+    select,
     shell,
+    sign,
+    store,
     test,
     verify,
 )
@@ -36,30 +41,18 @@ from kbuild.version import __version__
 @click.version_option(__version__, prog_name="kbuild")
 @debug_option
 def kbuild() -> None:
-    """Build, check and test CUDA kernel wheels for each GPU family.
+    """Build, check, test and publish CUDA kernel wheels for each GPU family.
 
     \b
     Exit codes: 0 passed, 1 failed, 2 wrong usage or configuration, 3 could not check.
     """
 
 
-for _module in (
-    init,
-    lock,
-    plan,
-    build,
-    compile,
-    verify,
-    inspect,
-    diff,
-    test,
-    reproduce,
-    export,
-    doctor,
-    shell,
-    image,
-    cache,
-):
+_COMMANDS = (
+    init, lock, plan, build, compile, verify, inspect, diff, test, reproduce, export, sign, publish, select, install,
+    store, doctor, shell, image, cache,
+)  # fmt: skip
+for _module in _COMMANDS:
     kbuild.add_command(_module.command)
 
 

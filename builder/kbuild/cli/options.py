@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +28,20 @@ def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
         if "=" not in value:
             raise click.BadParameter(f"'{value}' is not NAME=VALUE")
     return dict(value.split("=", 1) for value in values)
+
+
+def _not_emptied(_: click.Context, option: click.Parameter, value: Any) -> Any:
+    """A secret that CI failed to fill in must not turn signing or its check off."""
+    if not value and os.environ.get(str(option.envvar)) == "":
+        raise click.BadParameter(f"{option.envvar} is set and empty")
+    return value
+
+
+def key_option(*, required: bool) -> Callable[[Function], Function]:
+    return click.option(
+        "--key", metavar="FILE", envvar="KBUILD_SIGNING_KEY", required=required, callback=_not_emptied,
+        help="The private key to sign with, in PEM.",
+    )  # fmt: skip
 
 
 debug_option = click.option(
@@ -74,6 +89,24 @@ jobs_option = click.option(
 )
 host_python_option = click.option(
     "--python", metavar="PATH", help="The interpreter whose torch the host runner builds against."
+)
+store_option = click.option(
+    "--store", metavar="URL", envvar="KBUILD_STORE",
+    help="A folder, s3://, gs://, az://, or https:// to read. Default: ~/.local/share/kbuild/store.",
+)  # fmt: skip
+channel_option = click.option(
+    "--channel", default="stable", metavar="NAME", envvar="KBUILD_CHANNEL", help="Default: stable."
+)
+public_url_option = click.option(
+    "--public-url", metavar="URL", help="Record where the store is served over HTTP, for its page and for pip."
+)
+trust_option = click.option(
+    "--trust", multiple=True, metavar="FILE", envvar="KBUILD_TRUST", type=click.Path(), callback=_not_emptied,
+    help="A public key. A wheel that none of them signed is refused.",
+)  # fmt: skip
+target_options = _together(
+    click.option("--python", metavar="PATH", help="The environment that the wheel is for."),
+    click.option("--sm", multiple=True, metavar="SM", help="The GPU that it is for. Default: those that are visible."),
 )
 sandbox_options = _together(
     runner_option,

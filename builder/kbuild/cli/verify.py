@@ -17,6 +17,7 @@ from kbuild.cli.exits import BY_VERDICT
 )
 @click.option("--allow", multiple=True, metavar="CODE[:GLOB]", help="Waive a finding. It stays in the report.")
 @click.option("--strict", is_flag=True, envvar="KBUILD_STRICT", help="Fail on warnings too.")
+@options.trust_option
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write JUnit XML.")
 @options.reporting
 def command(as_json: bool, junit: Path | None, **request: Any) -> int:

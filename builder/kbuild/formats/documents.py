@@ -47,8 +47,12 @@ def decode(data: bytes, kind: type[T], newest: int, where: object, notify: Liste
 
 
 def read(path: Path, kind: type[T], newest: int, notify: Listener) -> T:
+    return decode(read_bytes(path), kind, newest, path, notify)
+
+
+def read_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise CannotCheckError(f"the file is over {MOST_BYTES >> 20} MiB", where=path, fix="check the path")
-    return decode(data, kind, newest, path, notify)
+    return data

@@ -1,5 +1,6 @@
 """Installed packages: following their requirements, as `pip check` does, and lending them to another environment."""
 
+import copy
 import csv
 import io
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,13 @@ class Unmet:
     requirer: str
     requirement: Requirement
     found: str | None  # The version that is there instead.
+
+    @property
+    def plain(self) -> str:
+        """Without its marker, for an installer."""
+        wanted = copy.copy(self.requirement)
+        wanted.marker = None
+        return str(wanted)
 
     def __str__(self) -> str:
         wanted = f"{self.requirement.name}{self.requirement.specifier}"

@@ -51,6 +51,12 @@ def ptx_runs_on(arch: str, gpu: Capability) -> bool:
     return sass_runs_on(arch, gpu) if suffix else built <= gpu
 
 
+def loaded_on(gpu: Capability, sass: Iterable[str], ptx: Iterable[str] = ()) -> str | None:
+    """The architecture that the driver takes."""
+    fitting = [arch for arch in sass if sass_runs_on(arch, gpu)] or [arch for arch in ptx if ptx_runs_on(arch, gpu)]
+    return sorted_archs(fitting)[-1] if fitting else None
+
+
 def plain_spelling(text: str) -> str:
     """'SM_90a', 'sm90a' and '9.0a' all become '90a'. Other words are only lowered."""
     text = text.strip().lower()

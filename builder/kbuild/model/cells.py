@@ -31,9 +31,22 @@ class Cell(Struct, frozen=True, kw_only=True):
     cpu: str
 
     @property
-    def local_version(self) -> str:
+    def labels(self) -> dict[str, str]:
         torch = f"{self.torch_target}stable" if self.torch_target else self.torch
-        return ".".join([cuda_label(self.cuda), f"torch{torch}", *(f"sm{name}" for name in self.families)])
+        return {
+            "cuda": cuda_label(self.cuda),
+            "torch": f"torch{torch}",
+            "sm": ".".join(f"sm{n}" for n in self.families),
+        }
+
+    @property
+    def local_version(self) -> str:
+        return ".".join(self.labels.values())
+
+    @property
+    def variant(self) -> str:
+        """The wheels among which pip can choose by itself."""
+        return "{torch}-{cuda}/linux-{cpu}/{sm}".format(**self.labels, cpu=self.cpu)
 
     @property
     def python_tag(self) -> str:

@@ -21,6 +21,7 @@ ErrorCode = Literal[
     "missing-sm",
     "driver-too-old",
     "manifest-mismatch",
+    "signature-invalid",
     "missing-file",
     "size-cap",
 ]

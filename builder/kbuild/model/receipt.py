@@ -7,6 +7,7 @@ from msgspec import Struct
 from kbuild.model.manifest import Artifact
 
 RECEIPT_VERSION = 1
+RECEIPT_SUFFIX = ".receipt.json"
 
 
 class Counts(Struct, frozen=True, kw_only=True):
@@ -43,4 +44,4 @@ class Receipt(Struct, frozen=True, kw_only=True):
     @property
     def file_name(self) -> str:
         machine = f".sm{self.gpu.capability.replace('.', '')}" if self.gpu else ""
-        return f"{self.wheel.file}.{self.suite}{machine}.receipt.json"
+        return f"{self.wheel.file}.{self.suite}{machine}{RECEIPT_SUFFIX}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -20,10 +21,14 @@ from kbuild.model.findings import CODES, Allowance, Finding, Verdict, finding, w
 from kbuild.model.fleet import Fit, Fleet, Status
 from kbuild.model.forms import Words, split
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, ManifestHashes
+from kbuild.model.store import ATTESTATION_SUFFIX
 from kbuild.model.torch import TorchSymbols
 from kbuild.model.wheel_facts import WheelFacts
-from kbuild.stages.wheels import Paths, for_each_wheel, wheel_paths
+from kbuild.stages.wheels import Paths, beside, for_each_wheel, wheel_paths
 from kbuild.system.files import sha256_file
+
+if TYPE_CHECKING:
+    from kbuild.formats.signing import TrustedKeys
 
 
 class WheelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -57,6 +62,7 @@ class Against(Struct, frozen=True, kw_only=True):
     torch: TorchSymbols | None = None
     allowances: tuple[Allowance, ...] = ()
     strict: bool = False
+    trusted: "TrustedKeys | None" = None
 
 
 def verify(
@@ -67,9 +73,13 @@ def verify(
     sm: Words = (),
     allow: str | Sequence[str] = (),
     strict: bool = False,
+    trust: Paths = (),
     notify: Listener = ignore,
 ) -> VerifyReport:
-    """Check wheels. `fleet` is a file or "local", `torch` an environment or a wheel, `allow` CODE[:GLOB]."""
+    """Check wheels. `fleet` is a file or "local", `torch` an environment or a wheel, `allow` CODE[:GLOB].
+
+    With public keys in `trust`, each wheel needs an attestation beside it that one of them signed.
+    """
     paths = wheel_paths(wheels)
     against = Against(
         sms=_gpus(split(sm)),
@@ -77,6 +87,7 @@ def verify(
         fleet=_fleet(fleet),
         torch=_torch(torch),
         strict=strict,
+        trusted=trusted_keys(trust),
     )
     reports = for_each_wheel(paths, lambda path, facts: check_wheel(facts, against, path, notify), notify)
     return VerifyReport(strict=strict, wheels=tuple(reports))
@@ -101,6 +112,12 @@ def check_wheel(facts: WheelFacts, against: Against, path: Path | None, notify: 
         unknown.append(f"the manifest: {error.message} ({error.fix})")
     except OSError as error:
         unknown.append(f"{error.filename}: {error.strerror}")
+
+    if against.trusted and path:
+        attestations = (documents.read_bytes(each) for each in beside(path, ATTESTATION_SUFFIX))
+        if objection := against.trusted.objection(attestations, facts.file, facts.sha256):
+            fix = "do not use it until you know why. Its attestation must lie beside it: `kbuild sign` writes one."
+            found.append(finding("signature-invalid", None, objection, fix))
 
     machines = against.fleet.machines if against.fleet else {}
     subject = Subject(facts, against.sms, machines, against.torch, manifest, companions)
@@ -135,9 +152,19 @@ def require_pass(report: WheelReport) -> None:
     fix = f"`kbuild verify {report.file}` says more"
     if report.verdict == "fail":
         causes = [f"{each.code}: {each.message}" for each in report.findings if each.fails(strict=False)]
+        causes += [why for fit in (report.fleet_details or {}).values() if fit.status == "fails" for why in fit.reasons]
         raise FailedError(f"{report.file} does not pass verify", fix=fix, output="\n".join(causes))
     if report.verdict == "unknown":
         raise CannotCheckError(f"{report.file} cannot be verified", fix=fix, output="\n".join(report.unknown))
+
+
+def trusted_keys(trust: Paths) -> "TrustedKeys | None":
+    paths = [trust] if isinstance(trust, str | os.PathLike) else trust
+    if not paths:
+        return None
+    from kbuild.formats.signing import TrustedKeys
+
+    return TrustedKeys(paths)
 
 
 def _gpus(words: list[str]) -> tuple[Gpu, ...]:

@@ -1,6 +1,7 @@
 """Opening the wheels that a command was given."""
 
 import contextlib
+import glob
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from kbuild.errors import UsageError
+from kbuild.formats import documents
 from kbuild.model.events import Listener, Progress
+from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Manifest
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.wheel.archive import member_count
 from kbuild.wheel.reader import read_wheel
@@ -20,8 +23,11 @@ _MOST_THREADS = 4
 _WHEELS_AT_ONCE = 2
 _MEMBERS_OF_A_CROWDED_WHEEL = 5000  # Only one of those is read at a time.
 
+TRAVEL = "copy the wheel together with the files beside it in dist/"
+
 T = TypeVar("T")
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 
 
 def wheel_paths(wheels: Paths) -> list[Path]:
@@ -38,6 +44,20 @@ def wheel_paths(wheels: Paths) -> list[Path]:
     if not paths:
         raise UsageError("no wheel was given", fix="name at least one")
     return paths
+
+
+def manifest_beside(wheel: Path, notify: Listener) -> Manifest:
+    path = wheel.with_name(wheel.name + MANIFEST_SUFFIX)
+    if not wheel.is_file():
+        raise UsageError(f"no wheel at {wheel}", fix="check the path, or make one with `kbuild build`")
+    if not path.is_file():
+        raise UsageError(f"there is no {path.name}", where=path.parent, fix=TRAVEL)
+    return documents.read(path, Manifest, MANIFEST_VERSION, notify)
+
+
+def beside(wheel: Path, ending: str) -> list[Path]:
+    """Receipts, or attestations."""
+    return sorted(wheel.parent.glob(f"{glob.escape(wheel.name)}.*{ending}"))
 
 
 def for_each_wheel(paths: Sequence[Path], digest: Callable[[Path, WheelFacts], T], notify: Listener) -> list[T]:

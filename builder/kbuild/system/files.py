@@ -18,21 +18,29 @@ CHUNK = 1 << 20
 PARTIAL_SUFFIX = ".partial"
 
 
-def sha256_file(path: Path) -> str:
-    digest = hashlib.sha256()
+def chunks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(CHUNK):
-            digest.update(chunk)
+            yield chunk
+
+
+def sha256_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks_of(path):
+        digest.update(chunk)
     return digest.hexdigest()
 
 
 def copy_hashed(source: Path, target: IO[bytes]) -> str:
     """Returns the sha256 of the very bytes that were written."""
     digest = hashlib.sha256()
-    with source.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-            target.write(chunk)
+    for chunk in chunks_of(source):
+        digest.update(chunk)
+        target.write(chunk)
     return digest.hexdigest()
 
 
@@ -85,6 +93,11 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:  # Not every file system can.
+        os.fsync(descriptor)
 
 
 def _try_lock(descriptor: int, mode: int) -> bool:

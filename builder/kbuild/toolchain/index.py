@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kbuild.errors import CannotCheckError
+from kbuild.errors import CannotCheckError, FailedError
 from kbuild.model.versions import cuda_label
 from kbuild.system import cache
 from kbuild.system.process import Command, Finished, run
@@ -43,6 +43,15 @@ def uv_offline(*args: str | Path) -> Finished:
     """For local files. The user's uv settings could only get in the way."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("UV_")}
     return run(Command(uv_command("--offline", "--no-config", "--no-cache", *args), env))
+
+
+def install_wheel(wheel: Path, python: str) -> None:
+    """Without dependencies, which would risk replacing the environment's torch."""
+    result = uv_offline("pip", "install", f"--python={python}", "--no-deps", "--reinstall", wheel)
+    if not result.ok:
+        raise FailedError(
+            f"{wheel.name} cannot be installed for {python}", fix="see uv's message", output=result.tail()
+        )
 
 
 def uv_online(args: Sequence[str | Path], cuda: str, stdin: str = "") -> Finished:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec import structs
 
-from kbuild.errors import FailedError, UsageError, suggestion
+from kbuild.errors import UsageError, suggestion
 from kbuild.host.python import Interpreter, find_interpreter
 from kbuild.host.resources import usable_cores, usable_memory
 from kbuild.model.cells import Selection, plan_cells
@@ -28,7 +28,7 @@ from kbuild.stages.build.tilelang.lowering import check_factories
 from kbuild.stages.build.tools import host_recipe
 from kbuild.stages.lock import locks_for
 from kbuild.stages.plan import PathLike, Words, checked_env, select
-from kbuild.toolchain.index import uv_offline
+from kbuild.toolchain.index import install_wheel
 
 # The rest is left to the kernel, the linker and kbuild.
 _USABLE_SHARE = 0.9
@@ -133,12 +133,6 @@ def plan_jobs(
 
 
 def _install(wheel: Path, target: Interpreter, notify: Listener) -> None:
-    """Without dependencies, which would risk replacing the environment's torch."""
-    args = ["pip", "install", f"--python={target.executable}", "--no-deps", "--reinstall"]
-    result = uv_offline(*args, wheel)
-    if not result.ok:
-        raise FailedError(
-            f"{wheel} was built, but could not be installed", fix="see uv's message", output=result.tail()
-        )
+    install_wheel(wheel, target.executable)
     if target.torch is None:
         notify(Notice(f"{target.executable} has no torch, which the wheel needs", warning=True))

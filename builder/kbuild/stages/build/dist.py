@@ -1,7 +1,6 @@
 """Putting a finished cell into the output folder, whole or not at all."""
 
 import contextlib
-import glob
 import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,8 @@ from kbuild.errors import FailedError, KbuildError
 from kbuild.formats import documents
 from kbuild.model.events import ignore
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Manifest
-from kbuild.model.receipt import RECEIPT_VERSION, Receipt
+from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
+from kbuild.stages.wheels import beside
 from kbuild.system.files import PendingFile, copy_hashed, locked
 
 SUMS = "SHA256SUMS"
@@ -55,7 +55,7 @@ def _listed(out: Path, ours: list[str]) -> dict[str, str]:
 
 def _stale_receipts(out: Path, manifest: Manifest) -> Iterator[str]:
     """Those of the wheel that is being replaced. They would seem to speak for the new one."""
-    for path in out.glob(f"{glob.escape(manifest.wheel.file)}.*.receipt.json"):
+    for path in beside(out / manifest.wheel.file, RECEIPT_SUFFIX):
         with contextlib.suppress(KbuildError):  # What this kbuild cannot read is not its to remove.
             if documents.read(path, Receipt, RECEIPT_VERSION, ignore).wheel.sha256 != manifest.wheel.sha256:
                 yield path.name

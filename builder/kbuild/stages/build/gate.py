@@ -23,7 +23,7 @@ from kbuild.stages.wheels import for_each_wheel
 
 def gate(built: Built, tools: Tools, wheel: Path, notify: Listener) -> Manifest:
     """Raises unless the wheel may leave the workspace. No option skips it."""
-    job, versions = built.job, {tool: " ".join(words).strip() for tool, words in built.versions.items()}
+    job, versions = built.job, built.tools
     if numbers(versions.get("nvcc") or job.cell.cuda)[:2] != numbers(job.cell.cuda):
         raise FailedError(
             f"the build used nvcc {versions['nvcc']}, and the wheel would be labelled CUDA {job.cell.cuda}",
@@ -98,6 +98,7 @@ def _result(job: Job, code: str, findings: tuple[Finding, ...]) -> parts.CheckRe
         "abi3-violation": "-abi3-" not in job.wheel_name,
         "driver-too-old": True,  # It needs a fleet.
         "manifest-mismatch": True,
+        "signature-invalid": True,
         "missing-file": not job.recipe.wheel.required_files,
         "size-cap": job.recipe.wheel.max_size is None,
     }

@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 
 from kbuild.errors import UsageError
 from kbuild.formats import documents
+from kbuild.formats.sbom import SBOM_FILE, bill_of_materials
 from kbuild.model.cells import import_name
 from kbuild.model.forms import parse_size
 from kbuild.model.stamp import STAMP_FILE, STAMP_VERSION, Stamp
@@ -14,6 +15,7 @@ from kbuild.model.torch import is_torch
 from kbuild.stages.build import guard
 from kbuild.stages.build.job import Job, digest_of
 from kbuild.stages.build.report import CompiledFile
+from kbuild.system.files import sha256_file
 from kbuild.version import __version__
 from kbuild.wheel.writer import Content, write_wheel
 
@@ -30,6 +32,10 @@ class Built:
     symbols: dict[str, Path]
     compiled: list[CompiledFile]
 
+    @property
+    def tools(self) -> dict[str, str]:
+        return {tool: " ".join(words).strip() for tool, words in self.versions.items()}
+
 
 def pack(built: Built, cxx11_abi: bool, wheel: Path) -> None:
     job = built.job
@@ -40,12 +46,17 @@ def pack(built: Built, cxx11_abi: bool, wheel: Path) -> None:
             init = f"{package}/__init__.py"
             files[init] = guard.guarded_init(built.files[init].read_bytes(), init)
     tag = job.cell.tag(manylinux=job.lock is not None, interpreter=job.interpreter)
+    name, version = job.project.name, job.project.version
+    bundled = {n: sha256_file(path) for n, path in sorted(built.files.items()) if n.partition("/")[0].endswith(".libs")}
     described = built.dist_info | {
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: kbuild {__version__}\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
+        SBOM_FILE: bill_of_materials(
+            name, job.cell.version(version), requirements(job), job.lock, built.tools, bundled
+        ),
         STAMP_FILE: documents.encode(_stamp(job, built.source_archs, cxx11_abi)),
     }
     dist_info = f"{stem(job)}.dist-info"
-    write_wheel(wheel, files | {f"{dist_info}/{name}": content for name, content in described.items()}, dist_info)
+    write_wheel(wheel, files | {f"{dist_info}/{file}": content for file, content in described.items()}, dist_info)
 
 
 def stem(job: Job) -> str:

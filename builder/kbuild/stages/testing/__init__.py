@@ -19,12 +19,13 @@ from kbuild.model import gpus
 from kbuild.model.arch import ptx_runs_on, sass_runs_on, sm_name
 from kbuild.model.events import Listener, Notice, Progress, ignore
 from kbuild.model.lock import LockedTorch
-from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Artifact, Manifest
+from kbuild.model.manifest import Artifact, Manifest
 from kbuild.model.receipt import RECEIPT_VERSION, Receipt, TestedGpu
 from kbuild.model.recipe import DEFAULT_SUITES, Suite, SuiteName
 from kbuild.model.versions import major
 from kbuild.stages.testing.environment import Environment
 from kbuild.stages.testing.suite import Outcome, run_suite, unpack_tests
+from kbuild.stages.wheels import TRAVEL, manifest_beside
 from kbuild.system.files import remove_tree, sha256_file, write_atomic
 from kbuild.toolchain.sites import locked_torch
 from kbuild.version import __version__
@@ -49,7 +50,7 @@ def test(
     """Test a wheel that kbuild built. Raises CannotCheckError, and writes no receipt, where nothing could be run."""
     started, path = time.monotonic(), Path(wheel).absolute()
     name = _suite_name(suite)
-    manifest = _manifest_of(path, notify)
+    manifest = manifest_beside(path, notify)
     if manifest.tests is None:
         raise CannotCheckError("the wheel was built with no tests", fix=f"add some under {manifest.recipe.tests.path}/")
     interpreter = find_interpreter(python)
@@ -124,25 +125,13 @@ def _suite_name(suite: str) -> SuiteName:
     raise UsageError(f"there is no suite '{suite}'", fix=suggestion(suite, DEFAULT_SUITES))
 
 
-_TRAVEL = "copy the wheel together with the files beside it in dist/"
-
-
-def _manifest_of(wheel: Path, notify: Listener) -> Manifest:
-    path = wheel.with_name(wheel.name + MANIFEST_SUFFIX)
-    if not wheel.is_file():
-        raise UsageError(f"no wheel at {wheel}", fix="check the path, or make one with `kbuild build`")
-    if not path.is_file():
-        raise UsageError(f"there is no {path.name}", where=path.parent, fix=_TRAVEL)
-    return documents.read(path, Manifest, MANIFEST_VERSION, notify)
-
-
 def _checked_copy(path: Path, artifact: Artifact, folder: Path) -> Path:
     if not path.is_file():
-        raise UsageError(f"there is no {path.name}", where=path.parent, fix=_TRAVEL)
+        raise UsageError(f"there is no {path.name}", where=path.parent, fix=TRAVEL)
     copy = Path(shutil.copyfile(path, folder / artifact.file))
     if sha256_file(copy) != artifact.sha256 or path.name != artifact.file:
         raise FailedError(
-            f"{path.name} is not the file that the manifest describes", fix=f"{_TRAVEL}, all from one build"
+            f"{path.name} is not the file that the manifest describes", fix=f"{TRAVEL}, all from one build"
         )
     return copy
 

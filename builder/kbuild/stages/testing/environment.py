@@ -42,8 +42,8 @@ class Environment:
             return Closure(folders, markers).add("kbuild", [name]).add("the tests", manifest.recipe.tests.requires)
 
         needed = resolve()
-        if locked_torch and (missing := [each.requirement for each in needed.unmet if each.found is None]):
-            self._download([f"{each.name}{_extras(each.extras)}{each.specifier}" for each in missing], needed, manifest)
+        if locked_torch and (missing := [each.plain for each in needed.unmet if each.found is None]):
+            self._download(missing, needed, manifest)
             needed = resolve()
         self._link(needed)
         pytest = Closure([str(self.site), *sys.path], markers).add("kbuild", ["pytest"])
@@ -77,7 +77,3 @@ class Environment:
             raise CannotCheckError(
                 f"{', '.join(requirements)} cannot be installed", fix=INDEX_FIX, output=result.tail()
             )
-
-
-def _extras(extras: set[str]) -> str:
-    return f"[{','.join(sorted(extras))}]" if extras else ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from kbuild.model.arch import capability_of, ptx_runs_on, sass_runs_on
+from kbuild.model.arch import loaded_on
 from kbuild.model.cells import Cell
 from kbuild.model.gpus import ALL_CAPABILITIES
 from kbuild.model.tilelang import Param
@@ -49,13 +49,10 @@ def _number(arch: str) -> str:
 def _target(cell: Cell) -> Iterator[str]:
     """The architecture that the driver would choose for each GPU."""
     served: dict[str, list[str]] = {}
+    ptx = [arch for arch in cell.ptx if _number(arch) in map(_number, cell.archs)]
     for gpu in ALL_CAPABILITIES:
-        fitting = [arch for arch in cell.archs if sass_runs_on(arch, gpu)]
-        kept = [
-            arch for arch in cell.archs if any(_number(p) == _number(arch) and ptx_runs_on(p, gpu) for p in cell.ptx)
-        ]
-        if fitting or kept:
-            served.setdefault(max(fitting or kept, key=capability_of), []).append(f"case {gpu[0]}{gpu[1]}:")
+        if arch := loaded_on(gpu, cell.archs, ptx):
+            served.setdefault(arch, []).append(f"case {gpu[0]}{gpu[1]}:")
     yield "int target_for(int sm) {"
     yield "  switch (sm) {"
     yield from (f"    {' '.join(cases)} return {_number(arch)};" for arch, cases in served.items())

@@ -1,0 +1,142 @@
+"""Publishing to a store: claim, upload, read back, and list last."""
+
+import base64
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from msgspec import structs
+
+from kbuild.formats import documents
+from kbuild.formats.provenance import PROVENANCE_SUFFIX, speaks_of, statement
+from kbuild.model.events import Listener, Notice, Progress
+from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Manifest
+from kbuild.model.store import ATTESTATION_SUFFIX, METADATA_SUFFIX, ROOT_FILE, Catalog, Entry, Root, merged
+from kbuild.stages.publish.gate import Candidate, require_tested
+from kbuild.stages.publish.report import Action, Published
+from kbuild.stages.wheels import beside
+from kbuild.store.catalogs import Store
+from kbuild.system.files import chunks_of, sha256_bytes
+
+if TYPE_CHECKING:
+    from kbuild.formats.signing import SigningKey
+
+
+def to_store(
+    candidates: Sequence[Candidate],
+    store: Store,
+    channel: str,
+    *,
+    key: "SigningKey | None",
+    public_url: str | None,
+    dry_run: bool,
+    notify: Listener,
+) -> list[Published]:
+    if (root := store.document(ROOT_FILE, Root)) is None:
+        store.refuse_foreign_page()
+    catalogs = {name: store.catalog(channel, name) for name in dict.fromkeys(each.name for each in candidates)}
+    before = {entry.file: entry for catalog in catalogs.values() for entry in catalog.wheels}
+    for each in candidates:
+        store.refuse_other_bytes(catalogs[each.name], each.entry)
+    # Receipts that the store has already count too.
+    after = {each.entry.file: merged(before.get(each.entry.file), each.entry) for each in candidates}
+    require_tested(after.values())
+
+    actions: dict[str, Action] = {}
+    for name, catalog in catalogs.items():
+        ours = [each for each in candidates if each.name == name]
+        if dry_run:
+            for each in ours:
+                names = [*each.receipts, *_attestations(each, notify), *([each.entry.file + key.suffix] if key else [])]
+                old = before.get(each.entry.file)
+                after[each.entry.file] = structs.replace(
+                    after[each.entry.file], files=dict.fromkeys(names, "") | (old.files if old else {})
+                )
+                actions[each.entry.file] = (
+                    "published" if old is None else "updated" if set(names) - old.files.keys() else "unchanged"
+                )
+            continue
+        store.register(channel, name, public_url)
+        for each in ours:  # First, so that a lost race is known before anything large is sent.
+            store.claim(catalog, each.entry)
+        uploaded = []
+        for each in ours:
+            writes = store.writes
+            uploaded.append(_upload(store, catalog, each, key, notify))
+            actions[each.entry.file] = (
+                "published" if each.entry.file not in before else "updated" if store.writes > writes else "unchanged"
+            )
+        # One write, so that readers see all of a release or none.
+        committed = store.commit(catalog, lambda known: [merged(known.get(new.file), new) for new in uploaded])  # noqa: B023
+        after |= {entry.file: entry for entry in committed.wheels}
+
+    base = public_url or (root and root.public_url) or store.backend.url
+    for entry in (after[each.entry.file] for each in candidates):
+        if entry.yanked is not None or entry.promoted_to:
+            state = f"promoted to {entry.promoted_to}" if entry.promoted_to else "yanked"
+            notify(Notice(f"{entry.file} was {state}, and stays so", warning=True))
+    return [
+        Published(
+            file=entry.file,
+            sha256=entry.sha256,
+            action=actions[entry.file],
+            url=base + quote(catalogs[each.name].key_of(entry)),
+            index_url=base + quote(catalogs[each.name].index_of(entry.variant)),
+            untested=tuple(entry.untested),
+            signed=entry.signed,
+        )
+        for each in candidates
+        for entry in [after[each.entry.file]]
+    ]
+
+
+def _upload(store: Store, catalog: Catalog, candidate: Candidate, key: "SigningKey | None", notify: Listener) -> Entry:
+    entry, files = candidate.entry, {}
+
+    def create(name: str, data: bytes) -> bytes:
+        stored = store.create(catalog.key_of(entry, name), data)
+        files[name] = sha256_bytes(stored)
+        return stored
+
+    def put(name: str, sha256: str, size: int) -> None:
+        store.put(
+            catalog.key_of(entry, name), functools.partial(chunks_of, candidate.path.with_name(name)), sha256, size
+        )
+
+    notify(Progress(entry.file, "uploading"))
+    put(entry.file, entry.sha256, entry.size)
+    metadata = files[entry.file + METADATA_SUFFIX] = sha256_bytes(candidate.metadata)
+    store.put(catalog.key_of(entry) + METADATA_SUFFIX, lambda: [candidate.metadata], metadata, len(candidate.metadata))
+    # Equal bytes may come from several builds. The first manifest stays, and decides what else belongs.
+    name = entry.file + MANIFEST_SUFFIX
+    stored = create(name, documents.read_bytes(candidate.path.with_name(name)))
+    manifest = documents.decode(stored, Manifest, MANIFEST_VERSION, catalog.key_of(entry, name), notify)
+    for artifact in filter(None, (manifest.tests, manifest.symbols)):
+        if artifact in (candidate.manifest.tests, candidate.manifest.symbols):
+            put(artifact.file, artifact.sha256, artifact.size)
+            files[artifact.file] = artifact.sha256
+    create(entry.file + PROVENANCE_SUFFIX, statement(manifest))
+    # What is signed is what was checked here, never what the store says.
+    signed = {entry.file + key.suffix: key.sign(statement(candidate.manifest))} if key else {}
+    for name, data in (candidate.receipts | _attestations(candidate, notify) | signed).items():
+        create(name, data)
+    notify(Progress(entry.file, "stored", finished=True))
+    return structs.replace(entry, files=dict(sorted(files.items())), commit=manifest.source.commit)
+
+
+def _attestations(candidate: Candidate, notify: Listener) -> dict[str, bytes]:
+    """Those that `kbuild sign` left beside the wheel."""
+    found, entry = {}, candidate.entry
+    for path in beside(candidate.path, ATTESTATION_SUFFIX):
+        data = documents.read_bytes(path)
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            plain = re.fullmatch(r"[\w.]+", path.name.removeprefix(entry.file), re.ASCII)
+            if plain and speaks_of(base64.b64decode(json.loads(data)["payload"]), entry.file, entry.sha256):
+                found[path.name] = data
+        if path.name not in found:
+            notify(Notice(f"{path.name} is not an attestation of these bytes, and is left out", warning=True))
+    return found

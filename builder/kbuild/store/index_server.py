@@ -1,0 +1,127 @@
+"""One repository of an index server, through the upload API that twine uses."""
+
+import configparser
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from email.parser import HeaderParser
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+
+from kbuild.errors import FailedError, UsageError
+from kbuild.store.backend import bounded, checked
+from kbuild.store.web import Client, bare
+from kbuild.system.files import chunks_of
+
+_FIELDS = {"classifier": "classifiers", "project-url": "project_urls"}  # The others are the header's name.
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hrefs: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.hrefs += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
+
+
+class _Form:
+    """multipart/form-data of a known length, since servers refuse chunks, and requests would read the file whole."""
+
+    def __init__(self, fields: list[tuple[str, str]], wheel: Path, sha256: str, size: int) -> None:
+        self.boundary = os.urandom(16).hex()
+        start = f"--{self.boundary}\r\nContent-Disposition: form-data; name="
+        texts = "".join(f'{start}"{name}"\r\n\r\n{value}\r\n' for name, value in fields)
+        file = f'{start}"content"; filename="{wheel.name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
+        self._head, self._tail = (texts + file).encode(), f"\r\n--{self.boundary}--\r\n".encode()
+        self._wheel, self._sha256, self._size = wheel, sha256, size
+
+    def __len__(self) -> int:
+        return len(self._head) + self._size + len(self._tail)
+
+    def __iter__(self) -> Iterator[bytes]:
+        changed = FailedError(f"{self._wheel.name} is not the file that was checked", fix="start again")
+        yield self._head
+        yield from checked(chunks_of(self._wheel), self._sha256, self._size, changed)
+        yield self._tail
+
+
+class IndexServer:
+    def __init__(self, upload_url: str, index_url: str | None) -> None:
+        self.upload_url = bare(upload_url)
+        self._client = Client(upload_url, _twine_login(self.upload_url))
+        base = self.upload_url.removesuffix("legacy/")
+        self.index_url = self._find_index([bare(index_url)] if index_url else [f"{base}simple/", f"{base}+simple/"])
+
+    def _find_index(self, candidates: list[str]) -> str:
+        """It must answer, or a wrong URL would look like an index that lacks the project."""
+        for url in candidates:
+            with self._client.send("GET", url, allow_redirects=False) as response:
+                if response.status_code == 200:
+                    return url
+                if response.status_code == 401:
+                    self._client.fail(url, "wants a login", "set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc")
+        raise UsageError(
+            f"{candidates[0]} answers {response.status_code}, so what the repository holds cannot be checked",
+            fix="check --repository-url, or name its index with --index-url",
+        )
+
+    def files(self, name: str) -> dict[str, str]:
+        """The URL of each. A redirect is the server's way to say that it has none, and is not followed."""
+        url, links = f"{self.index_url}{name}/", _Links()
+        headers = {"Accept": "text/html", "Cache-Control": "no-cache"}
+        with self._client.send("GET", url, allow_redirects=False, headers=headers) as response:
+            if response.status_code == 404 or response.is_redirect:
+                return {}
+            if not response.ok:
+                self._client.refuse(response)
+            links.feed(bounded(response.iter_content(1 << 16), url).decode(errors="replace"))
+        return {unquote(urlsplit(href).path).rpartition("/")[2]: urljoin(url, href) for href in links.hrefs}
+
+    def sha256(self, url: str, *, trust_listing: bool) -> str | None:
+        address, fragment = urldefrag(url)
+        if trust_listing and fragment.startswith("sha256="):
+            return fragment.removeprefix("sha256=")
+        digest = hashlib.sha256()
+        with contextlib.suppress(FileNotFoundError):
+            for chunk in self._client.download(address):
+                digest.update(chunk)
+            return digest.hexdigest()
+        return None
+
+    def upload(self, wheel: Path, sha256: str, size: int, metadata: bytes, comment: str) -> str:
+        """Returns the server's refusal if any. It may only mean that an earlier attempt got through."""
+        message = HeaderParser().parsestr(metadata.decode(errors="replace"))
+        fields = [
+            (":action", "file_upload"),
+            ("protocol_version", "1"),
+            ("filetype", "bdist_wheel"),
+            ("pyversion", wheel.name.split("-")[-3]),
+            ("sha256_digest", sha256),
+            ("comment", comment),
+            ("description", str(message.get_payload())),
+            *(
+                (_FIELDS.get(key.lower(), key.lower().replace("-", "_").replace('"', "")), value)
+                for key, value in message.items()
+            ),
+        ]
+        form = _Form(fields, wheel, sha256, size)
+        headers = {"Content-Type": f"multipart/form-data; boundary={form.boundary}"}
+        with self._client.send("POST", self.upload_url, data=form, headers=headers, allow_redirects=False) as response:
+            if response.status_code in (401, 403):
+                fix = "set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or ~/.netrc"
+                self._client.fail(self.upload_url, f"refuses the upload with {response.status_code}", fix)
+            return "" if 200 <= response.status_code < 300 else f"it answered {response.status_code}"
+
+
+def _twine_login(url: str) -> tuple[str, str] | None:
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read(Path("~/.pypirc").expanduser(), encoding="utf-8-sig")
+    except (configparser.Error, ValueError):  # Its message would quote the line.
+        raise UsageError("~/.pypirc is not valid", fix="mend it") from None
+    section = next((dict(each) for each in parser.values() if bare(each.get("repository", "")) == url), {})
+    password = os.environ.get("TWINE_PASSWORD") or section.get("password")
+    return (os.environ.get("TWINE_USERNAME") or section.get("username", "__token__"), password) if password else None

@@ -1,0 +1,138 @@
+"""The reports of the commands that use a store."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from kbuild.model.forms import format_size
+from kbuild.ui.console import console_on, line, printable, table, text
+from kbuild.ui.errors import explain
+
+if TYPE_CHECKING:
+    from kbuild.stages.install import InstallReport
+    from kbuild.stages.publish.report import PublishReport
+    from kbuild.stages.select import Choice, Rejection, SelectReport
+    from kbuild.stages.sign import SignReport
+    from kbuild.stages.store import StoreReport
+    from kbuild.stages.store.check import CheckReport
+
+_PLANS = {"published": "would publish", "updated": "would add to", "unchanged": "would leave"}
+
+
+def show_sign(console: Console, report: "SignReport") -> None:
+    for path in report.attestations:
+        line(console, ("wrote ", "green"), path)
+
+
+def show_publish(console: Console, report: "PublishReport") -> None:
+    for each in report.wheels:
+        line(console, (f"{_PLANS[each.action] if report.dry_run else each.action} ", "green"), (each.file, "bold"))
+        line(console, ("  sha256    ", "dim"), each.sha256 + (", signed" if each.signed else ""))
+        line(console, ("  at        ", "dim"), each.url)
+        line(console, ("  index     ", "dim"), each.index_url)
+        if each.untested:
+            line(console, ("  untested  ", "bold yellow"), ", ".join(each.untested))
+
+
+def _show_rejected(machine: str, rejected: Iterable["Rejection"]) -> None:
+    console = console_on(sys.stderr)
+    lines = (f"{printable(each.file)}\n  {printable('; '.join(each.reasons))}" for each in rejected)
+    console.out("\n".join(lines))  # There may be thousands, and laying each out would take a second.
+    explain(console, f"no wheel fits {machine}", fix="build and publish one for it, or change what the reasons name")
+
+
+def _show_untested(console: Console, choice: "Choice") -> None:
+    if choice.untested:
+        whose = "other GPUs' code" if choice.tested_here else "this GPU's code too"
+        line(
+            console,
+            ("  untested  ", "bold yellow"),
+            f"{', '.join(choice.untested)} ({whose}): {choice.untested_reason}",
+        )
+
+
+def show_select(console: Console, report: "SelectReport") -> None:
+    for machine, choice in report.machines.items():
+        if choice is None:
+            _show_rejected(machine, report.rejected[machine])
+            continue
+        line(console, (f"{machine} ", "green"), (choice.file, "bold"), f"  {choice.status}")
+        line(console, ("  sha256    ", "dim"), choice.sha256)
+        line(console, ("  index     ", "dim"), choice.index_url)
+        _show_untested(console, choice)
+        if choice.unchecked:
+            line(console, ("  unchecked ", "dim"), ", ".join(choice.unchecked))
+
+
+def show_requirements(console: Console, report: "SelectReport") -> None:
+    for machine, choice in report.machines.items():
+        if choice is None:
+            _show_rejected(machine, report.rejected[machine])
+            continue
+        _show_untested(console_on(sys.stderr), choice)
+        for each in (*([f"# {machine}"] if len(report.machines) > 1 else []), f"--extra-index-url {choice.index_url}"):
+            line(console, each)
+        line(console, choice.requirement)
+
+
+def show_install(console: Console, report: "InstallReport") -> None:
+    if report.installed is None:
+        _show_rejected("this machine", report.rejected)
+        return
+    line(console, ("installed ", "green"), (report.installed.file, "bold"), f"  {report.installed.status}")
+    line(
+        console,
+        ("  sha256    ", "dim"),
+        report.installed.sha256 + (", signed by a trusted key" * report.signature_checked),
+    )
+    line(console, ("  imported  ", "dim"), f"{', '.join(report.imported)} in {report.python}")
+    _show_untested(console, report.installed)
+
+
+def show_wheels(console: Console, report: "StoreReport") -> None:
+    rows = []
+    for each in report.wheels:
+        states = [
+            *([text(f"yanked: {each.yanked}", "bold red")] if each.yanked is not None else []),
+            text(f"untested {', '.join(each.untested)}: {each.untested_reason}", "yellow")
+            if each.untested
+            else text("tested", "green"),
+            *([text("signed")] if each.signed else []),
+        ]
+        python = each.file.split("-")[-3]
+        rows.append(
+            (
+                each.channel,
+                each.name,
+                each.version,
+                each.variant,
+                python,
+                format_size(each.size),
+                each.sha256[:12],
+                Text("; ").join(states),
+            )
+        )
+    if rows:
+        table(
+            console,
+            ["channel", "name", "version", "variant", "Python", "size", "sha256", "state"],
+            rows,
+            right=["size"],
+        )
+    else:
+        line(console, f"no such wheel in {report.store}")
+
+
+def show_check(console: Console, report: "CheckReport") -> None:
+    errors = console_on(sys.stderr)
+    for each in report.problems:
+        explain(errors, each.problem, each.key, each.fix)
+    for key in report.rebuilt:
+        line(console, ("rebuilt ", "green"), key)
+    for key in report.unfinished:
+        line(console, ("unfinished ", "yellow"), f"{key}: publish it again to finish")
+    verdict = (f"{len(report.problems)} problems ", "bold red") if report.problems else ("sound ", "green")
+    line(console, verdict, f"{report.store}: {report.wheels} wheels, {report.files} files hashed")

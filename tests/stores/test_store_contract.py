@@ -1,0 +1,220 @@
+"""What every writable store must do, on a folder and on a real S3 server."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import kbuild as api
+from kbuild.store.backend import checked
+from releases import receipt
+from support import KBUILD, kbuild, sha256
+
+VARIANT = "torch2.10stable-cu130/linux-x86_64/sm90"
+INDEX = f"stable/_simple/{VARIANT}/demo/index.html"
+
+
+def contents(backend):
+    return {key: backend.sha256(key) for key in backend.keys()}  # noqa: SIM118
+
+
+def overwrite(backend, key, data):
+    backend.upload(key, [data], len(data))
+
+
+def index(backend, key=INDEX):
+    return getattr(backend.read(key), "data", b"").decode()
+
+
+def test_conditional_writes(backend):
+    assert backend.read("a/b") is None
+    assert [backend.swap("a/b", b"1", None), backend.swap("a/b", b"2", None)] == [True, False]
+    first = backend.read("a/b")
+    assert [backend.swap("a/b", b"3", first), backend.swap("a/b", b"4", first)] == [True, False]
+    assert (backend.read("a/b").data, list(backend.keys())) == (b"3", ["a/b"])
+
+
+@pytest.mark.parametrize("megabytes", [1, 20])
+def test_an_upload_of_wrong_bytes_leaves_nothing(backend, megabytes):
+    chunks, error = [bytes(1 << 20)] * megabytes, api.FailedError("changed")
+    with pytest.raises(api.FailedError, match="changed"):
+        backend.upload("big", checked(chunks, "0" * 64, megabytes << 20, error), megabytes << 20)
+    assert backend.sha256("big") is None
+
+
+def test_the_layout_and_one_index_for_each_variant(store, backend, release, chosen):
+    wheels = [release(sm, into="dist") for sm in (80, 90, 100)]
+    report = kbuild("publish", wheels[0].parent, "--store", store, "--json").json
+    assert [each["action"] for each in report["wheels"]] == ["published"] * 3
+    stored, stem = contents(backend), f"stable/demo/1.0/{VARIANT}/{wheels[1].name}"
+    assert stored[stem] == sha256(wheels[1])
+    assert {key.removeprefix(stem) for key in stored if key.startswith(stem)} == {
+        *("", ".claim.json", ".entry.json", ".manifest.json", ".metadata", ".provenance.json"),
+        *(".smoke.sm90.receipt.json", ".tests.tar.gz"),
+    }
+    assert json.loads(backend.read("kbuild-store.json").data)["schema_version"] == 1
+    assert index(backend).count("<a ") == 1
+    assert f"#sha256={sha256(wheels[1])}" in index(backend)
+    assert [chosen(store, gpu) for gpu in ("A100", "L4", "H200", "B200", "T4")] == [
+        *("1.0 sm80", "1.0 sm80", "1.0 sm90", "1.0 sm100", None)
+    ]
+
+
+def test_the_same_bytes_change_nothing_and_others_are_refused(store, backend, release):
+    wheel = release(files={"demo/large.bin": random.Random(0).randbytes(9 << 20)})
+    api.publish(wheel, store=store)
+    before = contents(backend)
+    assert api.publish(wheel, store=store).wheels[0].action == "unchanged"
+    said = kbuild("publish", release(version="2.0"), release(), "--store", store, code=1).stderr
+    assert "other bytes" in said
+    assert contents(backend) == before
+
+
+def test_a_dry_run_writes_nothing(store, backend, release):
+    wheel = release()
+    assert f"would publish {wheel.name}" in kbuild("publish", wheel, "--store", store, "--dry-run").stdout
+    assert contents(backend) == {}
+    api.publish(wheel, store=store)
+    assert api.publish(wheel, store=store, dry_run=True).wheels[0].action == "unchanged"
+
+
+def test_a_later_receipt_ends_the_waiver(store, release):
+    wheel = release(80, tested=False)
+    first = receipt(wheel, "8.0")
+    assert api.publish(wheel, store=store, untested="no Ada card").wheels[0].untested == ("sm_89",)
+    first.unlink()
+    receipt(wheel, "8.9")
+    assert api.publish(wheel, store=store).wheels[0].action == "updated"
+    (listed,) = api.store_list(store=store).wheels
+    assert (listed.untested, listed.untested_reason) == ((), "")
+
+
+def test_sixteen_publishers_at_once(store, backend, release):
+    wheels = [release(version=f"1.{n}", name="demo" if n < 12 else f"other{n}") for n in range(16)]
+    wheels += [release(version="9", files={"demo/rival": bytes([n])}) for n in range(4)]
+    running = [
+        subprocess.Popen([*KBUILD, "publish", each, "--store", store], stdout=subprocess.DEVNULL) for each in wheels
+    ]
+    codes = [each.wait() for each in running]
+    assert (codes[:16], sorted(codes[16:])) == ([0] * 16, [0, 1, 1, 1])
+    published = {sha256(wheel) for wheel, code in zip(wheels, codes, strict=True) if code == 0}
+    assert {each.sha256 for each in api.store_list(store=store).wheels} == published
+    assert index(backend).count("<a ") == 13
+    assert index(backend, f"stable/_simple/{VARIANT}/index.html").count("<a ") == 5
+    assert all(digest in index(backend, "index.html") for digest in published)
+    assert api.store_check(store=store).problems == ()
+
+
+# Runs the command line, and dies in its Nth write: an upload is begun and not finished.
+DYING = """
+import itertools, os, sys
+from kbuild.cli import main
+from kbuild.store import folder, objects
+writes, fatal = itertools.count(), int(sys.argv.pop(1))
+def die(chunks):
+    yield next(iter(chunks))[:10]
+    os.kill(os.getpid(), 9)
+def deadly(upload):
+    return lambda self, key, chunks, size: upload(self, key, die(chunks) if next(writes) == fatal else chunks, size)
+for kind in (folder.Folder, objects.Objects):
+    kind.upload = deadly(kind.upload)
+swap = objects.Objects.swap
+objects.Objects.swap = lambda *args: os.kill(os.getpid(), 9) if next(writes) == fatal else swap(*args)
+main()
+"""
+
+
+def killed(step, *args):
+    code = kbuild(step, *args, program=[sys.executable, "-c", DYING], code=None).returncode
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def test_a_kill_at_any_step_of_a_publish(store, backend, release, chosen):
+    api.publish(release(version="0.9"), store=store)
+    seen = []
+    for step in range(30):
+        wheel, before = release(version=f"1.{step}"), chosen(store)
+        if not killed(step, "publish", wheel, "--store", store):
+            break
+        seen.append(chosen(store) != before)
+        assert chosen(store) in (before, f"1.{step} sm90")
+        # Whatever a reader can find is whole.
+        assert not [each for each in api.store_check(store=store).problems if "--rebuild" not in each.fix]
+        assert seen[-1] or sha256(wheel) not in index(backend)
+        api.publish(wheel, store=store)
+        assert sha256(wheel) in index(backend)
+        report = api.store_check(store=store)
+        assert (report.problems, report.unfinished) == ((), ())
+    assert seen == [False] * 8 + [True] * 3
+
+
+def test_promotion_moves_a_release_whenever_it_is_killed(store, backend, release, chosen):
+    for step in (0, 3, 8, 9, 12, 13, 14):
+        version = f"1.{step}"
+        wheel = release(version=version)
+        api.publish(wheel, store=store, channel="testing")
+        assert killed(step, "store", "promote", "demo", version, "--from=testing", "--store", store)
+        assert version in {each.version for each in api.store_list(store=store).wheels}
+        (moved,) = api.store_promote(f"demo=={version}", source="testing", store=store).wheels
+        assert (moved.sha256, chosen(store)) == (sha256(wheel), f"{version} sm90")
+        assert api.store_list(store=store, channel="testing").wheels == ()
+    assert "<a " not in index(backend, INDEX.replace("stable/", "testing/", 1))
+    assert api.store_check(store=store).problems == ()
+
+
+def test_promotion_replaces_nothing(store, release):
+    api.publish(release(), store=store)
+    api.publish(release(files={"demo/other": b""}), store=store, channel="testing")
+    with pytest.raises(api.FailedError, match="other bytes"):
+        api.store_promote("demo", "1.0", source="testing", store=store)
+
+
+def test_yanking(store, backend, release, chosen):
+    api.publish([release(sm, version) for sm in (80, 90) for version in ("1.0", "2.0")], store=store)
+    kbuild("store", "yank", "demo", "2.0", "--sm=sm_90", "--reason", 'wrong "sums"', "--store", store)
+    assert [chosen(store), chosen(store, "A100"), chosen(store, name="demo==2")] == ["1.0 sm90", "2.0 sm80", "2.0 sm90"]
+    assert 'data-yanked="wrong &quot;sums&quot;"' in index(backend)
+    api.store_yank("demo==2.0", undo=True, store=store)
+    assert (chosen(store), "yanked" in index(backend)) == ("2.0 sm90", False)
+
+
+def test_check_finds_damage_and_rebuilds_what_is_derived(store, backend, release):
+    wheel = release()
+    api.publish([wheel, release(80)], store=store)
+    api.store_yank("demo", "1.0", reason="kept", store=store)
+    before = contents(backend)
+    for key in ("kbuild-store.json", "stable/demo/catalog.json", "index.html", INDEX):
+        overwrite(backend, key, b"<")
+    assert "--rebuild" in kbuild("store", "check", "--store", store, code=1).stderr
+    assert len(api.store_check(store=store, rebuild=True).rebuilt) == 4
+    assert contents(backend) == before
+
+    key = f"stable/demo/1.0/{VARIANT}/{wheel.name}"
+    overwrite(backend, key, b"altered")
+    for options in ([], ["--rebuild"]):
+        (problem,) = kbuild("store", "check", "--store", store, "--json", *options, code=1).json["problems"]
+        assert problem["key"] == key
+    api.publish(wheel, store=store)
+    assert contents(backend) == before
+
+
+def test_a_publish_reads_no_other_wheel_and_select_reads_none(store, backend, release, chosen, monkeypatch):
+    api.publish([release(version="1.0"), release(name="other")], store=store)
+    wheel, read, stream = release(version="2.0"), set(), type(backend).stream
+    monkeypatch.setattr(
+        type(backend), "stream", lambda self, key: read.add(key.rpartition("/")[2]) or stream(self, key)
+    )
+    chosen(store)
+    assert read <= {"kbuild-store.json", "catalog.json"}
+    api.publish(wheel, store=store)
+    assert [name for name in read if name.endswith(".whl")] == [wheel.name]
+
+
+def test_a_later_format_is_left_alone(store, backend, release):
+    overwrite(backend, "kbuild-store.json", b'{"schema_version": 2}')
+    assert "upgrade kbuild" in kbuild("publish", release(), "--store", store, code=3).stderr
+    assert list(backend.keys()) == ["kbuild-store.json"]
