@@ -39,10 +39,14 @@ def test_json_samples_open_whole(name, kind):
     jsonschema.validate(json.loads(path.read_text()), json.loads((ROOT / f"manifests/{name}.schema.json").read_text()))
 
 
-def test_toml_samples_open_whole(project):
-    shutil.copy(SAMPLES / "recipe-1.toml", project / "kbuild.toml")
+@pytest.mark.parametrize("name", ["recipe-1.toml", "recipe-1-pep517.toml", "recipe-1-tilelang.toml"])
+def test_recipe_samples_open_whole(project, name):
+    shutil.copy(SAMPLES / name, project / "kbuild.toml")
     recipe = load_project(project).recipe
-    assert within(msgspec.toml.decode((SAMPLES / "recipe-1.toml").read_bytes()), json.loads(documents.encode(recipe)))
+    assert within(msgspec.toml.decode((SAMPLES / name).read_bytes()), json.loads(documents.encode(recipe)))
+
+
+def test_other_toml_samples_open_whole(project):
     assert read_fleet(SAMPLES / "fleet-1.toml").machines["h100"].torch == "2.11.0+cu130"
     write_lock(project / "copy.lock", read_lock(SAMPLES / "lock-1.lock"))
     assert within(
