@@ -167,7 +167,7 @@ def pypiserver(tmp_path):
     from passlib.apache import HtpasswdFile
 
     users = HtpasswdFile(tmp_path / "users", new=True)
-    users.set_password("releaser", "open sesame")
+    users.set_password("releaser", "open-sesame")
     users.save()
     with contextlib.ExitStack() as stack:
 

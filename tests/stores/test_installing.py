@@ -142,9 +142,13 @@ def test_install_refuses_what_is_unsigned_or_altered(folder, release, torch_pyth
     assert kbuild(*install, "--trust", public, "--json").json["signature_checked"]
 
 
-def test_a_catalog_cannot_lead_out_of_its_store(folder, release):
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"variant": "', '"variant": "../../'), ('"version": "1.0"', '"version": "2"'), (".metadata", ".x")],
+)
+def test_a_catalog_cannot_mislead_about_places_or_versions(folder, release, old, new):
     api.publish(release(), store=folder)
-    replace(folder / "stable/demo/catalog.json", '"variant": "', '"variant": "../../')
+    replace(folder / "stable/demo/catalog.json", old, new)
     assert "damaged" in kbuild("select", "demo", "--store", folder, "--sm=90", code=1).stderr
 
 

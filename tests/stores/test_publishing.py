@@ -17,7 +17,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 import kbuild as api
 from releases import receipt
-from support import ROOT, append, build, commit_all, kbuild, read_zip, replace, sha256, unavailable
+from support import ROOT, append, build, commit_all, git, kbuild, read_zip, replace, sha256, unavailable
 
 
 def refused(folder, *args, code=1):
@@ -70,6 +70,8 @@ def test_the_bytes_and_the_manifest_are_checked(folder, release):
 
 
 def test_a_dirty_tree_is_refused_until_it_is_committed(folder, project, toolchain):
+    git(project, "init", "-q")
+    assert "has no commit" in refused(folder, build(project)["path"], "--untested=yes")
     commit_all(project)
     append(project / "python/demo/__init__.py", "EDITED = True")
     wheel = Path(build(project)["path"])
@@ -90,7 +92,22 @@ def test_the_default_store_and_folders_that_are_not_one(release, folder):
     assert "--repository-url" in kbuild("publish", wheel, "--store", "http://127.0.0.1:9/", code=2).stderr
 
 
-LOGIN = {"TWINE_USERNAME": "releaser", "TWINE_PASSWORD": "open sesame"}
+@pytest.mark.parametrize(
+    ("store", "env", "said"),
+    [
+        ([], {"KBUILD_STORE": ""}, "KBUILD_STORE is set and empty"),
+        ([], {"KBUILD_CHANNEL": ""}, "KBUILD_CHANNEL is set and empty"),
+        (["--store=s3:/wheels"], {}, "lacks a slash"),
+        (["--store=s3://wheels"], {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "AWS_ENDPOINT_URL is not a URL"),
+        (["--store=s3://wheels"], {"AWS_SESSION_TOKEN": "a\nb"}, "line break"),
+    ],
+)
+def test_settings_that_went_wrong(release, store, env, said):
+    loopback = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}
+    assert said in kbuild("publish", release(), *store, env=loopback | env, code=2).stderr
+
+
+LOGIN = {"TWINE_USERNAME": "releaser", "TWINE_PASSWORD": "open-sesame"}
 
 
 def test_index_servers_get_one_variant_each(pypiserver, release, tmp_path):
@@ -111,8 +128,12 @@ def test_index_servers_get_one_variant_each(pypiserver, release, tmp_path):
     assert "other bytes" in kbuild("publish", release(files={"demo/x": b""}), *urls, env=LOGIN, code=1).stderr
     assert "no passing receipt" in kbuild("publish", release(version="2", tested=False), *urls, code=1).stderr
 
-    append(tmp_path / ".pypirc", f"[ours]\nrepository = {hopper}\nusername = releaser\npassword = open sesame")
+    append(tmp_path / ".pypirc", f"[ours]\nrepository = {hopper}\nusername = releaser\npassword = open-sesame")
     kbuild("publish", release(version="2"), *urls, env={"HOME": tmp_path})
+    # The store's token is not for this server, and must not take the place of its own login.
+    append(Path(os.environ["NETRC"]), "machine 127.0.0.1 login releaser password open-sesame")
+    kbuild("publish", release(version="3"), *urls, env={"KBUILD_STORE_TOKEN": "t0ken"})
+    assert "cannot tell" in kbuild("publish", release(version="3.0"), *urls, code=1).stderr
     assert "cannot be checked" in kbuild("publish", wheels[1], f"--repository-url={hopper}{{sm}}", code=2).stderr
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import kbuild as api
 from kbuild.store.backend import checked
+from kbuild.system.files import sha256_bytes
 from releases import receipt
 from support import KBUILD, kbuild, sha256
 
@@ -218,3 +219,51 @@ def test_a_later_format_is_left_alone(store, backend, release):
     overwrite(backend, "kbuild-store.json", b'{"schema_version": 2}')
     assert "upgrade kbuild" in kbuild("publish", release(), "--store", store, code=3).stderr
     assert list(backend.keys()) == ["kbuild-store.json"]
+
+
+def test_a_version_that_is_only_spelt_differently_is_refused(store, release):
+    api.publish(release(version="1.0"), store=store)
+    with pytest.raises(api.FailedError, match="cannot tell"):
+        api.publish(release(version="1.0.0"), store=store)
+
+
+def test_publishing_again_mends_a_signature_and_a_receipt(store, backend, release, keys):
+    wheel, (private, _) = release(), keys()
+    api.publish(wheel, store=store, key=private)
+    for key in [key for key in contents(backend) if key.endswith((".intoto.jsonl", ".receipt.json"))]:
+        overwrite(backend, key, b"")
+    assert len(api.store_check(store=store).problems) == 2
+    assert api.publish(wheel, store=store, key=private).wheels[0].action == "updated"
+    assert api.store_check(store=store).problems == ()
+    assert sha256_bytes(b"") not in contents(backend).values()
+
+
+def test_a_lost_or_wrong_catalog_loses_no_yank_and_stops_no_other_project(store, backend, release, chosen):
+    wheels, key = [release(version="1.0"), release(version="2.0")], "stable/demo/catalog.json"
+    api.publish(wheels, store=store)
+    api.store_yank("demo", "2.0", store=store)
+    sound = backend.read(key).data
+    overwrite(backend, key, b'{"schema_version": 1, "channel": "stable", "name": "demo"}')
+    for wheel in (wheels[1], release(version="3.0")):
+        assert "--rebuild" in kbuild("publish", wheel, "--store", store, code=1).stderr
+    overwrite(backend, key, b"{")
+    api.publish(release(name="other"), store=store)
+    assert key in [each.key for each in api.store_check(store=store).problems]
+    for damage in (b"{", sound.replace(sha256(wheels[0]).encode(), b"0" * 64)):
+        overwrite(backend, key, damage)
+        assert api.store_check(store=store, rebuild=True).problems == ()
+        assert (backend.read(key).data, chosen(store)) == (sound, "1.0 sm90")
+
+
+def test_promotion_neither_loses_a_yank_nor_undoes_one(store, release, chosen):
+    api.publish([release(version="1.0"), release(version="2.0")], store=store, channel="dev")
+    for source, channel in (("dev", "testing"), ("testing", "stable"), ("dev", "testing")):
+        api.store_promote("demo", "1.0", source=source, channel=channel, store=store)
+    assert api.store_list(store=store, channel="testing").wheels == ()
+
+    def yank_meanwhile(event):
+        if getattr(event, "status", "") == "copied":
+            api.store_yank("demo", "2.0", reason="late", channel="dev", store=store)
+
+    (arrived,) = api.store_promote("demo", "2.0", source="dev", store=store, notify=yank_meanwhile).wheels
+    assert (arrived.yanked, chosen(store)) == ("late", "1.0 sm90")

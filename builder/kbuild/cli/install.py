@@ -4,7 +4,7 @@ import click
 
 import kbuild
 from kbuild.cli import options
-from kbuild.cli.exits import FAILED, PASSED
+from kbuild.cli.exits import CANNOT_CHECK, FAILED, PASSED
 
 
 @click.command("install")
@@ -19,4 +19,5 @@ def command(as_json: bool, **request: Any) -> int:
     """Install the stored wheel that fits, and import it. torch is never touched."""
     from kbuild.ui import progress, stores
 
-    return PASSED if progress.report(kbuild.install, request, stores.show_install, as_json).installed else FAILED
+    report = progress.report(kbuild.install, request, stores.show_install, as_json)
+    return PASSED if report.installed else CANNOT_CHECK if report.unknown else FAILED

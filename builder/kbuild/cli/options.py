@@ -30,9 +30,10 @@ def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     return dict(value.split("=", 1) for value in values)
 
 
-def _not_emptied(_: click.Context, option: click.Parameter, value: Any) -> Any:
-    """A secret that CI failed to fill in must not turn signing or its check off."""
-    if not value and os.environ.get(str(option.envvar)) == "":
+def _not_emptied(context: click.Context, option: click.Parameter, value: Any) -> Any:
+    """A variable that CI failed to fill in must not turn signing off, or send a wheel elsewhere."""
+    given = context.get_parameter_source(option.name or "") == click.core.ParameterSource.COMMANDLINE
+    if not given and os.environ.get(str(option.envvar)) == "":
         raise click.BadParameter(f"{option.envvar} is set and empty")
     return value
 
@@ -91,11 +92,16 @@ host_python_option = click.option(
     "--python", metavar="PATH", help="The interpreter whose torch the host runner builds against."
 )
 store_option = click.option(
-    "--store", metavar="URL", envvar="KBUILD_STORE",
+    "--store", metavar="URL", envvar="KBUILD_STORE", callback=_not_emptied,
     help="A folder, s3://, gs://, az://, or https:// to read. Default: ~/.local/share/kbuild/store.",
 )  # fmt: skip
 channel_option = click.option(
-    "--channel", default="stable", metavar="NAME", envvar="KBUILD_CHANNEL", help="Default: stable."
+    "--channel",
+    default="stable",
+    metavar="NAME",
+    envvar="KBUILD_CHANNEL",
+    callback=_not_emptied,
+    help="Default: stable.",
 )
 public_url_option = click.option(
     "--public-url", metavar="URL", help="Record where the store is served over HTTP, for its page and for pip."

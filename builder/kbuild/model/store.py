@@ -1,5 +1,6 @@
 """The store's documents and its layout."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -8,7 +9,7 @@ from msgspec import Struct, structs
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from kbuild.errors import UsageError
+from kbuild.errors import FailedError, UsageError
 from kbuild.model.binaries import Image
 from kbuild.model.forms import CudaVersion, FileName, Sha256, form
 from kbuild.model.recipe import Arch
@@ -70,6 +71,11 @@ class Entry(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         parse_wheel_filename(self.file)
         Version(self.version)
+        # The name is what gets signed, so a pin on the version must hold for the name too.
+        if not self.labelled_version.startswith(self.version + ("." if "+" in self.version else "+")):
+            raise ValueError(f"{self.file} is not of version {self.version}")
+        if self.file + METADATA_SUFFIX not in self.files:
+            raise ValueError(f"{self.file} has no metadata file")
 
     @property
     def untested(self) -> list[str]:
@@ -88,7 +94,7 @@ def merged(old: Entry | None, new: Entry) -> Entry:
     """The same wheel once more. It can only gain receipts and signatures."""
     tested = {arch: (old and old.tested.get(arch)) or gpu for arch, gpu in new.tested.items()}
     reason = "" if all(tested.values()) else (old and old.untested_reason) or new.untested_reason
-    files = dict(sorted((new.files | (old.files if old else {})).items()))
+    files = dict(sorted(((old.files if old else {}) | new.files).items()))
     return structs.replace(old or new, tested=tested, untested_reason=reason, files=files)
 
 
@@ -119,6 +125,15 @@ class Catalog(Struct, frozen=True, kw_only=True):
     def index_of(self, variant: str) -> str:
         """The underscore keeps it apart from every project."""
         return f"{self.channel}/_simple/{variant}/"
+
+
+def refuse_respelling(file: str, other: str, where: str) -> None:
+    """To installers 1.0 and 1.0.0 are one version, and they differ on which file they take."""
+    with contextlib.suppress(ValueError):
+        if file != other and parse_wheel_filename(file) == parse_wheel_filename(other):
+            raise FailedError(
+                f"{where} already has {other}, which installers cannot tell from {file}", fix="raise the version"
+            )
 
 
 def checked_channel(channel: str) -> str:

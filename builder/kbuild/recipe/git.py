@@ -41,7 +41,10 @@ def describe_source(project: Project, sources: Sources, others: Iterable[Path], 
     if not head.ok:
         if "dubious ownership" in head.stderr:
             notify(Notice("git distrusts this checkout (see safe.directory), so no commit is recorded", warning=True))
-        return plain
+        # A checkout that has no commit, or cannot be read, is not known to be clean.
+        return structs.replace(
+            plain, dirty=any((up / ".git").exists() for up in (project.folder, *project.folder.parents))
+        )
     top_line, commit = head.stdout.removesuffix("\n").rsplit("\n", 1)
     top = Path(top_line)
     settings = [path.resolve() for path in (project.recipe_path, project.lock_path) if path.exists()]

@@ -34,6 +34,7 @@ class InstallReport(Struct, frozen=True, kw_only=True):
     signature_checked: bool = False
     imported: tuple[str, ...] = ()
     rejected: tuple[Rejection, ...] = ()
+    unknown: bool = False  # Whether some of those could not be judged.
 
 
 def install(
@@ -55,7 +56,12 @@ def install(
         raise UsageError(f"{target.executable} has no torch", fix=fix)
     selected = shelf.choose({"local": machines}, notify)
     if (choice := selected.machines["local"]) is None:
-        return InstallReport(python=target.executable, installed=None, rejected=selected.rejected["local"])
+        return InstallReport(
+            python=target.executable,
+            installed=None,
+            rejected=selected.rejected["local"],
+            unknown=bool(selected.unknown),
+        )
     entry = next(each for each in shelf.catalog.wheels if each.file == choice.file)
     with tempfile.TemporaryDirectory(prefix="kbuild-install-") as folder:
         wheel = Path(folder, entry.file)

@@ -20,7 +20,7 @@ from kbuild.model.forms import Words, split
 from kbuild.model.store import DEFAULT_CHANNEL, Catalog, Entry, checked_channel, project_name
 from kbuild.model.versions import numbers
 from kbuild.stages.wheels import PathLike
-from kbuild.store.catalogs import Store
+from kbuild.store.catalogs import REBUILD, Store
 from kbuild.store.choose import backend_for
 
 
@@ -32,6 +32,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     version: str
     status: Status  # "native" or "jit"
     requirement: str  # Pinned by hash, for `index_url`.
+    yanked: str | None
     untested: tuple[str, ...]  # Architectures that were published with no passing receipt.
     untested_reason: str
     tested_here: bool  # Whether the code that this machine loads has one.
@@ -84,6 +85,8 @@ class Shelf:
             newest = fitting[0][0].version
             if versions[newest] > versions[entry.version] and not versions[newest].is_prerelease:
                 notify(Notice(f"{name}: {newest} would run only through PTX, so the native {entry.version} is chosen"))
+            if versions[entry.version].is_prerelease and not self.wanted.specifier.prereleases:
+                notify(Notice(f"{name}: only a pre-release fits, {entry.version}", warning=True))
             if entry.yanked is not None:
                 notify(Notice(f"{entry.file} was yanked: {entry.yanked}", warning=True))
         return SelectReport(machines=chosen, rejected=rejected, unknown=tuple(unknown))
@@ -115,6 +118,7 @@ class Shelf:
         )
 
     def _choice(self, entry: Entry, fits: list[Fit], machines: dict[str, Machine]) -> Choice:
+        extras = f"[{','.join(sorted(self.wanted.extras))}]" if self.wanted.extras else ""
         return Choice(
             file=entry.file,
             sha256=entry.sha256,
@@ -122,7 +126,8 @@ class Shelf:
             url=self.base_url + quote(self.catalog.key_of(entry)),
             version=entry.version,
             status="native" if all(fit.status == "native" for fit in fits) else "jit",
-            requirement=f"{self.catalog.name}=={entry.labelled_version} --hash=sha256:{entry.sha256}",
+            requirement=f"{self.catalog.name}{extras}=={entry.labelled_version} --hash=sha256:{entry.sha256}",
+            yanked=entry.yanked,
             untested=tuple(entry.untested),
             untested_reason=entry.untested_reason,
             tested_here=_tested_on(entry, machines),
@@ -177,6 +182,8 @@ def open_shelf(name: str, location: PathLike | None, channel: str) -> Shelf:
         homes = [each for each, names in root.projects.items() if catalog.name in names and each != channel]
         known = [each for each in root.projects.get(channel, ()) if each != catalog.name]
         fix = f"try --channel {homes[0]}" if homes else suggestion(catalog.name, known) if known else "publish it first"
+        if not catalog.wheels and catalog.name in root.projects.get(channel, ()):
+            fix = f"its first publish did not finish, or its catalog was lost: {REBUILD}"
         raise FailedError(f"{channel} has no {catalog.name}", where=store.backend.location, fix=fix)
     # A folder and a web address are of use to pip as they are.
     direct = store.backend.url.startswith(("file:", "http"))

@@ -19,11 +19,14 @@ from kbuild.model.store import (
     Claim,
     Entry,
     Root,
+    refuse_respelling,
 )
 from kbuild.store import indexes, page
 from kbuild.store.backend import Backend, Stored, attempts, checked
+from kbuild.system.files import sha256_bytes
 
 T = TypeVar("T")
+REBUILD = "run `kbuild store check --rebuild`"
 Render = Callable[[], bytes]
 
 
@@ -55,11 +58,22 @@ class Store:
         empty = Catalog(channel=channel, name=name)
         return structs.replace(self.document(empty.key, Catalog) or empty, channel=channel, name=name)
 
-    def catalogs(self, channel: str | None = None) -> list[Catalog]:
+    def catalogs(self, channel: str | None = None, damaged: list[DamagedError] | None = None) -> list[Catalog]:
+        """With a list for `damaged`, those go there, so that one project's trouble does not stop the others."""
+
+        def read(pair: tuple[str, str]) -> Catalog | None:
+            try:
+                return self.catalog(*pair)
+            except DamagedError as error:
+                if damaged is None:
+                    raise
+                damaged.append(error)
+            return None
+
         projects = self.root().projects
         pairs = [(each, name) for each in sorted(projects) if channel in (None, each) for name in projects[each]]
         with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(lambda pair: self.catalog(*pair), pairs))
+            return [catalog for catalog in pool.map(read, pairs) if catalog]
 
     def document(self, key: str, kind: type[T]) -> T | None:
         stored = self.backend.read(key)
@@ -76,7 +90,7 @@ class Store:
                 raise CannotCheckError(message, where=where, fix="upgrade kbuild")
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            fix = "check --store, or run `kbuild store check --rebuild`"
+            fix = "remove it, and publish that wheel again" if kind is Claim else f"check --store, or {REBUILD}"
             raise DamagedError(f"the store's {key} is damaged: {error}", where=where, fix=fix) from None
 
     def settle(self, key: str, wanted: Callable[[Stored | None], bytes]) -> bytes:
@@ -89,9 +103,9 @@ class Store:
             self.writes += self.backend.swap(key, data, stored)
         raise FailedError(f"{key} keeps changing", where=self.backend.location, fix="run this again when it is quieter")
 
-    def create(self, key: str, data: bytes) -> bytes:
-        """Never over another's. Returns what is there now."""
-        return self.settle(key, lambda stored: stored.data if stored else data)
+    def create(self, key: str, data: bytes, listed: str | None = None) -> bytes:
+        """Never over another's, unless that no longer has its `listed` sha256. Returns what is there now."""
+        return self.settle(key, lambda old: old.data if old and listed in (None, sha256_bytes(old.data)) else data)
 
     def change(self, key: str, empty: T, edit: Callable[[T], T]) -> T:
         """`edit` must leave alone what it has done already."""
@@ -121,7 +135,26 @@ class Store:
             message = f"{self.backend.location} is no kbuild store, and has an {PAGE_FILE} of its own"
             raise UsageError(message, where="--store", fix="name an empty folder or prefix")
 
-    def refuse_other_bytes(self, catalog: Catalog, entry: Entry) -> None:
+    def admit(self, catalog: Catalog, entry: Entry) -> None:
+        """Raises unless the wheel may join the catalog."""
+        self._refuse_other_bytes(catalog, entry)
+        for other in (other for other in catalog.wheels if other.variant == entry.variant):
+            refuse_respelling(entry.file, other.file, catalog.channel)
+        # Writing to a catalog that was lost would write over the records that it can be made from, yanks and all.
+        traces: dict[str, Callable[[tuple[Entry, ...]], bool]] = {
+            catalog.key_of(entry) + ENTRY_SUFFIX: lambda wheels: any(each.file == entry.file for each in wheels),
+            f"{catalog.index_of(entry.variant)}{catalog.name}/index.html": bool,
+        }
+        for key, knows in traces.items():
+            # The catalog is read again last, since another publisher may have just made both.
+            if (
+                not knows(catalog.wheels)
+                and self.backend.read(key)
+                and not knows(self.catalog(catalog.channel, catalog.name).wheels)
+            ):
+                raise DamagedError(f"the store's {catalog.key} has lost wheels", fix=REBUILD)
+
+    def _refuse_other_bytes(self, catalog: Catalog, entry: Entry) -> None:
         claim = self.document(catalog.key_of(entry) + CLAIM_SUFFIX, Claim)
         taken = [each.sha256 for each in catalog.wheels if each.file == entry.file] + ([claim.sha256] if claim else [])
         if other := next((each for each in taken if each != entry.sha256), None):
@@ -135,7 +168,7 @@ class Store:
         """Large files cannot be written on a condition. After this, whoever writes that name writes these bytes."""
         claim = Claim(schema_version=STORE_VERSION, sha256=entry.sha256)
         self.create(catalog.key_of(entry) + CLAIM_SUFFIX, documents.encode(claim))
-        self.refuse_other_bytes(catalog, entry)
+        self._refuse_other_bytes(catalog, entry)
 
     def put(self, key: str, chunks: Callable[[], Iterable[bytes]], sha256: str, size: int) -> None:
         """Upload unless it is there, and read it back."""
@@ -179,7 +212,7 @@ class Store:
             return lambda: indexes.project_page(current(), variant)
 
         def root_page(variant: str) -> Render:
-            return lambda: indexes.root_page(self.catalogs(catalog.channel), variant)
+            return lambda: indexes.root_page(self.catalogs(catalog.channel, []), variant)
 
         entries = [entry for entry in catalog.wheels if entry.file in files]
         yield from ((catalog.key_of(entry) + ENTRY_SUFFIX, record(entry.file)) for entry in entries)
@@ -188,7 +221,7 @@ class Store:
             yield f"{catalog.index_of(variant)}index.html", root_page(variant)
 
     def page(self) -> tuple[str, Render]:
-        return PAGE_FILE, lambda: page.render(self.root(), self.catalogs())
+        return PAGE_FILE, lambda: page.render(self.root(), self.catalogs(None, []))
 
 
 def _only(catalog: Catalog, file: str) -> Catalog:

@@ -45,7 +45,9 @@ def backend_for(store: str | os.PathLike[str] | None) -> Backend:
     if scheme in ("", "file"):
         if scheme and urlsplit(text).netloc not in ("", "localhost"):
             raise UsageError("a file URL needs three slashes", where="--store", fix="write file:///PATH, or the path")
-        path = Path(unquote(urlsplit(text).path) if scheme else text).expanduser().resolve()
+        if not scheme and re.match(rf"({'|'.join(_OBJECT_SCHEMES)}|https?):", text):
+            raise UsageError("the URL lacks a slash", where="--store", fix="write SCHEME://HOST/PATH")
+        path = Path(os.path.expanduser(unquote(urlsplit(text).path) if scheme else text)).resolve()  # noqa: PTH111
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path} is a file", where="--store", fix="name a folder")
         return Folder(path)

@@ -4,6 +4,7 @@ import configparser
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from email.parser import HeaderParser
 from html.parser import HTMLParser
@@ -15,6 +16,7 @@ from kbuild.store.backend import bounded, checked
 from kbuild.store.web import Client, bare
 from kbuild.system.files import chunks_of
 
+_LOGIN_FIX = "check TWINE_USERNAME and TWINE_PASSWORD, ~/.pypirc or ~/.netrc"
 _FIELDS = {"classifier": "classifiers", "project-url": "project_urls"}  # The others are the header's name.
 
 
@@ -51,33 +53,33 @@ class _Form:
 class IndexServer:
     def __init__(self, upload_url: str, index_url: str | None) -> None:
         self.upload_url = bare(upload_url)
-        self._client = Client(upload_url, _twine_login(self.upload_url))
+        login = _twine_login(self.upload_url)
+        self._uploader = self._client = Client(upload_url, login=login, login_fix=_LOGIN_FIX)
+        if index_url and ("@" in index_url or urlsplit(bare(index_url))[:2] != urlsplit(self.upload_url)[:2]):
+            self._client = Client(index_url, login_fix="give a login in --index-url, or in ~/.netrc")
         base = self.upload_url.removesuffix("legacy/")
         self.index_url = self._find_index([bare(index_url)] if index_url else [f"{base}simple/", f"{base}+simple/"])
 
     def _find_index(self, candidates: list[str]) -> str:
         """It must answer, or a wrong URL would look like an index that lacks the project."""
+        answers = []
         for url in candidates:
             with self._client.send("GET", url, allow_redirects=False) as response:
                 if response.status_code == 200:
                     return url
-                if response.status_code == 401:
-                    self._client.fail(url, "wants a login", "set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc")
+                answers.append(response)
+        for denied in (each for each in answers if each.status_code in (401, 403)):
+            self._client.refuse(denied)
         raise UsageError(
-            f"{candidates[0]} answers {response.status_code}, so what the repository holds cannot be checked",
+            f"{candidates[0]} answers {answers[0].status_code}, so what the repository holds cannot be checked",
             fix="check --repository-url, or name its index with --index-url",
         )
 
     def files(self, name: str) -> dict[str, str]:
-        """The URL of each. A redirect is the server's way to say that it has none, and is not followed."""
+        """The URL of each."""
         url, links = f"{self.index_url}{name}/", _Links()
-        headers = {"Accept": "text/html", "Cache-Control": "no-cache"}
-        with self._client.send("GET", url, allow_redirects=False, headers=headers) as response:
-            if response.status_code == 404 or response.is_redirect:
-                return {}
-            if not response.ok:
-                self._client.refuse(response)
-            links.feed(bounded(response.iter_content(1 << 16), url).decode(errors="replace"))
+        with contextlib.suppress(FileNotFoundError):
+            links.feed(bounded(self._client.download(url, page=True), url).decode(errors="replace"))
         return {unquote(urlsplit(href).path).rpartition("/")[2]: urljoin(url, href) for href in links.hrefs}
 
     def sha256(self, url: str, *, trust_listing: bool) -> str | None:
@@ -109,11 +111,19 @@ class IndexServer:
         ]
         form = _Form(fields, wheel, sha256, size)
         headers = {"Content-Type": f"multipart/form-data; boundary={form.boundary}"}
-        with self._client.send("POST", self.upload_url, data=form, headers=headers, allow_redirects=False) as response:
+        with self._uploader.send(
+            "POST", self.upload_url, data=form, headers=headers, allow_redirects=False
+        ) as response:
             if response.status_code in (401, 403):
-                fix = "set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or ~/.netrc"
-                self._client.fail(self.upload_url, f"refuses the upload with {response.status_code}", fix)
-            return "" if 200 <= response.status_code < 300 else f"it answered {response.status_code}"
+                self._uploader.refuse(response)
+            if 200 <= response.status_code < 300:
+                return ""
+            body = ""
+            with contextlib.suppress(OSError):
+                body = self._uploader.scrubbed(next(response.iter_content(1 << 14), b"").decode(errors="replace"))
+            return " ".join([str(response.status_code), *re.sub(r"(?s)<head>.*</head>|<[^>]*>", " ", body).split()])[
+                :300
+            ]
 
 
 def _twine_login(url: str) -> tuple[str, str] | None:

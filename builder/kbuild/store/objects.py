@@ -31,6 +31,7 @@ class Objects(Backend):
     def __init__(self, url: str) -> None:
         self.location, self.url = url.rstrip("/"), url.rstrip("/") + "/"
         config: Any = _aws_profile() if url.startswith("s3") else {}
+        _check_settings(config, {"s": "AWS_", "g": "GOOGLE_", "a": "AZURE_"}[url[0]])
         self._secrets = [config[key] for key in _PROFILE_KEYS if key in config]
         endpoints = [*config.values(), *(value for name, value in os.environ.items() if "_ENDPOINT" in name)]
         options: Any = {
@@ -129,6 +130,15 @@ class Objects(Backend):
                 f"{self.location} ignores conditional writes, so publishers could overwrite each other",
                 fix="upgrade the server, or use one that honours If-Match and If-None-Match",
             )
+
+
+def _check_settings(config: dict[str, str], prefix: str) -> None:
+    """obstore panics on these."""
+    for name, value in [*config.items(), *(pair for pair in os.environ.items() if pair[0].startswith(prefix))]:
+        if re.search(r"(^|_)ENDPOINT(_URL\w*)?$", name.upper()) and not re.fullmatch(r"https?://[!-~]+", value):
+            raise UsageError(f"{name} is not a URL", fix="give it as https://HOST[:PORT], or unset it")
+        if re.search("(KEY_ID|TOKEN|REGION)$", name.upper()) and not re.fullmatch(r"[!-~]*", value):
+            raise UsageError(f"{name} holds a space, a line break or such", fix="set it to the value alone")
 
 
 def _aws_profile() -> dict[str, str]:

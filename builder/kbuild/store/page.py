@@ -67,7 +67,8 @@ def _project(root: Root, catalog: Catalog) -> Iterator[str]:
         yield f"<summary><b>{escape(version)}</b> {date}{marks}</summary>"
         command = ["kbuild", "install", f"{catalog.name}=={version}", "--store", root.public_url or root.location]
         channel = [] if catalog.channel == DEFAULT_CHANNEL else ["--channel", catalog.channel]
-        yield f"<pre>{escape(shlex.join(command + channel))}</pre>"
+        if any(entry.yanked is None for entry in entries):  # An exact pin would get a yanked one.
+            yield f"<pre>{escape(shlex.join(command + channel))}</pre>"
         yield from _table(catalog, entries)
         yield "</details>"
 

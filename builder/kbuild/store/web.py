@@ -1,9 +1,10 @@
 """HTTP with the usual credentials, and a store that is read through it."""
 
+import base64
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import requests
 
@@ -24,10 +25,10 @@ def bare(url: str) -> str:
 
 
 class Client:
-    """Credentials are the URL's, else `login`, else KBUILD_STORE_TOKEN, else .netrc's. They go to its host alone."""
+    """Credentials are the URL's, else `login`, else `token`, else .netrc's. They go to its host alone."""
 
-    def __init__(self, url: str, login: tuple[str, str] | None = None) -> None:
-        parts, token = urlsplit(url), os.environ.get("KBUILD_STORE_TOKEN", "").strip()
+    def __init__(self, url: str, *, login: tuple[str, str] | None = None, token: str = "", login_fix: str) -> None:
+        parts, self._login_fix = urlsplit(url), login_fix
         self._login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else login
         self._home, self._token = urlsplit(bare(url))[:2], token
         self._session = requests.Session()
@@ -57,23 +58,32 @@ class Client:
         return response
 
     def refuse(self, response: requests.Response) -> NoReturn:
-        denied = response.status_code in (401, 403)
-        fix = (
-            "give credentials in ~/.netrc, the URL or KBUILD_STORE_TOKEN" if denied else "check the URL and the server"
-        )
-        self.fail(response.url, f"answers {response.status_code} {response.reason}", fix)
+        fix = self._login_fix if response.status_code in (401, 403) else "check the URL and the server"
+        self.fail(response.url, f"answers {response.status_code}", fix)
+
+    def scrubbed(self, text: str) -> str:
+        name, password = self._login or ("", "")
+        basic = base64.b64encode(f"{name}:{password}".encode()).decode() if self._login else ""
+        return scrub(text, [self._token, password or name, basic])
 
     def fail(self, url: str, what: str, fix: str, output: str = "") -> NoReturn:
-        secrets = [self._token, *(self._login[1:] if self._login and self._login[1] else self._login or ())]
-        raise FailedError(scrub(f"{url} {what}", secrets), fix=fix, output=scrub(output, secrets)) from None
+        raise FailedError(self.scrubbed(f"{url} {what}"), fix=fix, output=self.scrubbed(output)) from None
 
-    def download(self, url: str) -> Iterator[bytes]:
-        """A broken transfer goes on where it was. Raises FileNotFoundError."""
+    def download(self, url: str, *, page: bool = False) -> Iterator[bytes]:
+        """A broken transfer goes on where it was. Raises FileNotFoundError.
+
+        An index server redirects to a public index for a `page` that it lacks, so that counts as not found.
+        """
         done = 0
         for last in attempts(6, 0.25, 8):
             headers = {"Cache-Control": "no-cache", **({"Range": f"bytes={done}-"} if done else {})}
-            with self.send("GET", url, headers=headers) as response:
-                if response.status_code in (404, 410):
+            headers |= {"Accept": "text/html"} if page else {}
+            with self.send("GET", url, headers=headers, allow_redirects=not page) as response:
+                target = urljoin(url, response.headers.get("Location", ""))
+                if response.is_redirect and urlsplit(target)[:2] == self._home and not last:
+                    url = target
+                    continue
+                if response.status_code in (404, 410) or response.is_redirect:
                     raise FileNotFoundError(url)
                 if not response.ok:
                     self.refuse(response)
@@ -94,7 +104,11 @@ class Web(Backend):
     writable = False
 
     def __init__(self, url: str) -> None:
-        self._client, self.url = Client(url), bare(url)
+        token, fix = (
+            os.environ.get("KBUILD_STORE_TOKEN", "").strip(),
+            "give a login in the URL or ~/.netrc, or KBUILD_STORE_TOKEN",
+        )
+        self._client, self.url = Client(url, token=token, login_fix=fix), bare(url)
         self.location = self.url.removesuffix("/")
 
     def stream(self, key: str) -> Iterator[bytes]:

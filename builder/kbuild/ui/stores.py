@@ -73,8 +73,13 @@ def show_requirements(console: Console, report: "SelectReport") -> None:
             _show_rejected(machine, report.rejected[machine])
             continue
         _show_untested(console_on(sys.stderr), choice)
-        for each in (*([f"# {machine}"] if len(report.machines) > 1 else []), f"--extra-index-url {choice.index_url}"):
-            line(console, each)
+        if len(report.machines) > 1:
+            line(console, f"# {machine}")
+        if choice.index_url.startswith(("file:", "http")):
+            line(console, f"--extra-index-url {choice.index_url}")
+        else:
+            advice = "pip cannot read a bucket. Record where it is served: kbuild store check --public-url URL"
+            line(console_on(sys.stderr), ("warning: ", "bold yellow"), advice)
         line(console, choice.requirement)
 
 

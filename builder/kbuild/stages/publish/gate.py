@@ -18,11 +18,13 @@ from kbuild.model.forms import format_size
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES
-from kbuild.model.store import Entry, Needs, project_name
+from kbuild.model.store import METADATA_SUFFIX, Entry, Needs, project_name
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.stages.verify import Against, check_wheel, require_pass
 from kbuild.stages.wheels import TRAVEL, beside, manifest_beside
 from kbuild.system.files import sha256_bytes
+
+_NO_COMMIT = "a checkout that has no commit, or that git could not read (see safe.directory)"
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,10 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
         raise FailedError(
             f"{path.name} does not say of its build what its manifest does", fix=f"{TRAVEL}, all from one build"
         )
-    if source.commit and source.dirty:
+    if source.dirty:
+        state = f"changes that commit {source.commit[:12]} does not have" if source.commit else _NO_COMMIT
         raise FailedError(
-            f"{path.name} was built from changes that commit {source.commit[:12]} does not have",
+            f"{path.name} was built from {state}",
             fix="commit them, with the recipe and lock, and build again. Equal bytes keep their receipts",
         )
     if max_size is not None and facts.size > max_size:
@@ -61,6 +64,7 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
 
     images = _images(facts, manifest)
     tested, receipts = _tested(path, facts.sha256, images, notify)
+    metadata = _metadata(path, facts)
     entry = Entry(
         file=facts.file,
         sha256=facts.sha256,
@@ -79,9 +83,9 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
         tested=tested,
         commit=source.commit,
         published_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        files={},
+        files={facts.file + METADATA_SUFFIX: sha256_bytes(metadata)},
     )
-    return Candidate(path, project_name(facts.metadata.name), manifest, _metadata(path, facts), receipts, entry)
+    return Candidate(path, project_name(facts.metadata.name), manifest, metadata, receipts, entry)
 
 
 def _images(facts: WheelFacts, manifest: Manifest) -> list[Image]:

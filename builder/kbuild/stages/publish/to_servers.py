@@ -10,11 +10,14 @@ from packaging.version import Version
 
 from kbuild.errors import FailedError, UsageError
 from kbuild.model.events import Listener, Notice, Progress
+from kbuild.model.store import refuse_respelling
 from kbuild.stages.publish.gate import Candidate, require_tested
 from kbuild.stages.publish.report import Published
 from kbuild.store.backend import attempts
 from kbuild.store.choose import checked_url
 from kbuild.store.index_server import IndexServer
+
+_URL = re.compile(r"(?:([\w.-]+)=)?(https?://.*)", re.S)
 
 
 def to_servers(
@@ -25,6 +28,10 @@ def to_servers(
     notify: Listener,
 ) -> list[Published]:
     require_tested(each.entry for each in candidates)
+    labels = {label for each in candidates for label in _labels(each).values()}
+    for text in (*upload_urls, *index_urls):
+        if (found := _URL.fullmatch(text)) and found[1] and found[1] not in labels:
+            notify(Notice(f"no wheel has the label {found[1]}, so that URL is not used", warning=True))
     connect, plan = functools.cache(IndexServer), []
     for each in candidates:
         index_url = _url_for(each, index_urls, "--index-url") if index_urls else None
@@ -57,11 +64,15 @@ def to_servers(
     ]
 
 
+def _labels(candidate: Candidate) -> dict[str, str]:
+    cell = candidate.manifest.cell
+    return {**cell.labels, "cpu": cell.cpu, "variant": cell.variant.replace("/", "-")}
+
+
 def _url_for(candidate: Candidate, given: Sequence[str], where: str) -> str:
     """Each is `URL` or `LABEL=URL`, and a URL may hold labels in braces."""
-    cell = candidate.manifest.cell
-    labels = {**cell.labels, "cpu": cell.cpu, "variant": cell.variant.replace("/", "-")}
-    pairs = [found.groups() for text in given if (found := re.fullmatch(r"(?:([\w.-]+)=)?(https?://.*)", text, re.S))]
+    labels = _labels(candidate)
+    pairs = [found.groups() for text in given if (found := _URL.fullmatch(text))]
     if len(pairs) < len(given):
         raise UsageError("the URL cannot be used", where=where, fix="give https://HOST/PATH, or sm90=https://HOST/PATH")
     fitting = [url for label, url in pairs if label in labels.values()] + [url for label, url in pairs if label is None]
@@ -79,6 +90,7 @@ def _refuse_rivals(candidate: Candidate, files: Iterable[str], server: IndexServ
     ours, sm = parse_wheel_filename(candidate.entry.file)[1], candidate.manifest.cell.labels["sm"]
     versions: dict[Version, str] = {}
     for file in files:
+        refuse_respelling(candidate.entry.file, file, server.index_url)
         with contextlib.suppress(ValueError):
             versions[parse_wheel_filename(file)[1]] = file
     if rivals := [

@@ -17,7 +17,7 @@ from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Manifest
 from kbuild.model.store import ATTESTATION_SUFFIX, METADATA_SUFFIX, ROOT_FILE, Catalog, Entry, Root, merged
 from kbuild.stages.publish.gate import Candidate, require_tested
-from kbuild.stages.publish.report import Action, Published
+from kbuild.stages.publish.report import Published
 from kbuild.stages.wheels import beside
 from kbuild.store.catalogs import Store
 from kbuild.system.files import chunks_of, sha256_bytes
@@ -41,49 +41,40 @@ def to_store(
     catalogs = {name: store.catalog(channel, name) for name in dict.fromkeys(each.name for each in candidates)}
     before = {entry.file: entry for catalog in catalogs.values() for entry in catalog.wheels}
     for each in candidates:
-        store.refuse_other_bytes(catalogs[each.name], each.entry)
+        store.admit(catalogs[each.name], each.entry)
     # Receipts that the store has already count too.
     after = {each.entry.file: merged(before.get(each.entry.file), each.entry) for each in candidates}
     require_tested(after.values())
 
-    actions: dict[str, Action] = {}
-    for name, catalog in catalogs.items():
-        ours = [each for each in candidates if each.name == name]
-        if dry_run:
-            for each in ours:
-                names = [*each.receipts, *_attestations(each, notify), *([each.entry.file + key.suffix] if key else [])]
-                old = before.get(each.entry.file)
-                after[each.entry.file] = structs.replace(
-                    after[each.entry.file], files=dict.fromkeys(names, "") | (old.files if old else {})
-                )
-                actions[each.entry.file] = (
-                    "published" if old is None else "updated" if set(names) - old.files.keys() else "unchanged"
-                )
-            continue
-        store.register(channel, name, public_url)
-        for each in ours:  # First, so that a lost race is known before anything large is sent.
-            store.claim(catalog, each.entry)
-        uploaded = []
-        for each in ours:
-            writes = store.writes
-            uploaded.append(_upload(store, catalog, each, key, notify))
-            actions[each.entry.file] = (
-                "published" if each.entry.file not in before else "updated" if store.writes > writes else "unchanged"
+    if dry_run:
+        for each in candidates:
+            names = [*each.receipts, *_attestations(each, notify), *([each.entry.file + key.suffix] if key else [])]
+            entry = after[each.entry.file]
+            after[entry.file] = structs.replace(entry, files=dict.fromkeys(names, "") | entry.files)
+        changed = {file for file, entry in after.items() if entry != before.get(file)}
+    else:
+        changed = set()
+        for name, catalog in catalogs.items():
+            store.register(channel, name, public_url)
+            committed, written = _publish(
+                [each for each in candidates if each.name == name], store, catalog, key, notify
             )
-        # One write, so that readers see all of a release or none.
-        committed = store.commit(catalog, lambda known: [merged(known.get(new.file), new) for new in uploaded])  # noqa: B023
-        after |= {entry.file: entry for entry in committed.wheels}
+            after |= {entry.file: entry for entry in committed.wheels}
+            changed |= written
 
     base = public_url or (root and root.public_url) or store.backend.url
     for entry in (after[each.entry.file] for each in candidates):
         if entry.yanked is not None or entry.promoted_to:
             state = f"promoted to {entry.promoted_to}" if entry.promoted_to else "yanked"
             notify(Notice(f"{entry.file} was {state}, and stays so", warning=True))
+    for each in (each for each in candidates if each.entry.file not in before):
+        if any(e.version == each.entry.version and e.yanked is not None for e in catalogs[each.name].listed):
+            notify(Notice(f"other wheels of this version are yanked, and {each.entry.file} is not", warning=True))
     return [
         Published(
             file=entry.file,
             sha256=entry.sha256,
-            action=actions[entry.file],
+            action="published" if entry.file not in before else "updated" if entry.file in changed else "unchanged",
             url=base + quote(catalogs[each.name].key_of(entry)),
             index_url=base + quote(catalogs[each.name].index_of(entry.variant)),
             untested=tuple(entry.untested),
@@ -94,11 +85,27 @@ def to_store(
     ]
 
 
+def _publish(
+    candidates: list[Candidate], store: Store, catalog: Catalog, key: "SigningKey | None", notify: Listener
+) -> tuple[Catalog, set[str]]:
+    """Returns the new catalog, and the wheels for which anything was written."""
+    for each in candidates:  # First, so that a lost race is known before anything large is sent.
+        store.claim(catalog, each.entry)
+    uploaded, written = [], set()
+    for each in candidates:
+        writes = store.writes
+        uploaded.append(_upload(store, catalog, each, key, notify))
+        written |= {each.entry.file} if store.writes > writes else set()
+    # One write, so that readers see all of a release or none.
+    return store.commit(catalog, lambda known: [merged(known.get(new.file), new) for new in uploaded]), written
+
+
 def _upload(store: Store, catalog: Catalog, candidate: Candidate, key: "SigningKey | None", notify: Listener) -> Entry:
-    entry, files = candidate.entry, {}
+    entry, files = candidate.entry, dict(candidate.entry.files)
+    listed = next((each.files for each in catalog.wheels if each.file == entry.file), {})
 
     def create(name: str, data: bytes) -> bytes:
-        stored = store.create(catalog.key_of(entry, name), data)
+        stored = store.create(catalog.key_of(entry, name), data, listed.get(name))
         files[name] = sha256_bytes(stored)
         return stored
 
@@ -109,7 +116,7 @@ def _upload(store: Store, catalog: Catalog, candidate: Candidate, key: "SigningK
 
     notify(Progress(entry.file, "uploading"))
     put(entry.file, entry.sha256, entry.size)
-    metadata = files[entry.file + METADATA_SUFFIX] = sha256_bytes(candidate.metadata)
+    metadata = files[entry.file + METADATA_SUFFIX]
     store.put(catalog.key_of(entry) + METADATA_SUFFIX, lambda: [candidate.metadata], metadata, len(candidate.metadata))
     # Equal bytes may come from several builds. The first manifest stays, and decides what else belongs.
     name = entry.file + MANIFEST_SUFFIX
@@ -135,7 +142,12 @@ def _attestations(candidate: Candidate, notify: Listener) -> dict[str, bytes]:
         data = documents.read_bytes(path)
         with contextlib.suppress(ValueError, LookupError, TypeError):
             plain = re.fullmatch(r"[\w.]+", path.name.removeprefix(entry.file), re.ASCII)
-            if plain and speaks_of(base64.b64decode(json.loads(data)["payload"]), entry.file, entry.sha256):
+            envelope = json.loads(data)
+            if (
+                plain
+                and envelope["signatures"][0]["sig"]
+                and speaks_of(base64.b64decode(envelope["payload"]), entry.file, entry.sha256)
+            ):
                 found[path.name] = data
         if path.name not in found:
             notify(Notice(f"{path.name} is not an attestation of these bytes, and is left out", warning=True))

@@ -78,7 +78,7 @@ def store_yank(
         fix = f"it was promoted: use --channel {moved}" if moved else "`kbuild store list` shows its families"
         raise UsageError(f"{channel} lists no such wheel of {catalog.name} {entries[0].version}", fix=fix)
     after = opened.commit(catalog, lambda known: [structs.replace(known[file], yanked=why) for file in files])
-    for other in opened.catalogs() if why else ():
+    for other in opened.catalogs(None, []) if why else ():
         if other.channel != channel and any(each.file in files and each.yanked is None for each in other.listed):
             notify(Notice(f"it is not yanked in {other.channel}", warning=True))
     return _report(opened, [(after, each) for each in after.wheels if each.file in files])
@@ -99,7 +99,7 @@ def store_promote(
         raise UsageError(f"the release is in {channel} already", fix="name another channel with --to")
     opened = _writable(store)
     origin, release = _release(opened, source, name, version)
-    # One that went to this very channel is taken again, to finish an interrupted promotion.
+    # One that went to this very channel has arrived, but the indexes here may not say so yet.
     entries = [each for each in release if each.yanked is None and each.promoted_to in (None, channel)]
     if not entries:
         moved = release[0].promoted_to
@@ -108,23 +108,39 @@ def store_promote(
             f"{origin.name} {release[0].version} was {f'promoted to {moved}' if moved else 'yanked'}", fix=fix
         )
     target = opened.catalog(channel, origin.name)
-    for entry in entries:
-        opened.refuse_other_bytes(target, entry)
+    waiting = [each for each in entries if each.promoted_to is None]
+    for entry in waiting:
+        opened.admit(target, entry)
     opened.register(channel, origin.name)
-    for entry in entries:
+    for entry in waiting:
         opened.claim(target, entry)
-    copied = [_copy(opened, origin, target, entry, notify) for entry in entries]
+    copied = [_copy(opened, origin, target, entry, notify) for entry in waiting]
+    files = {each.file for each in entries}
+
+    def yanks(catalog: Catalog) -> dict[str, str]:
+        """Someone may yank the release while it is copied."""
+        return {each.file: each.yanked for each in catalog.wheels if each.file in files and each.yanked is not None}
 
     def arrive(known: dict[str, Entry]) -> Iterator[Entry]:
-        return (structs.replace(merged(known.get(each.file), each), promoted_to=None) for each in copied)
+        for each in copied:
+            old = known.get(each.file)
+            entry = merged(old, structs.replace(each, files=each.files | (old.files if old else {})))
+            yield structs.replace(entry, promoted_to=None, yanked=late.get(each.file, entry.yanked))
 
+    late = yanks(opened.catalog(source, origin.name))
     after = opened.commit(target, arrive)
     if not keep:
-        opened.commit(
-            origin, lambda known: [structs.replace(known[each.file], promoted_to=channel) for each in entries]
+        origin = opened.commit(
+            origin, lambda known: [structs.replace(known[file], promoted_to=channel) for file in files]
         )
-    files = {each.file for each in entries}
-    return _report(opened, [(after, each) for each in after.wheels if each.file in files])
+        if copied and yanks(origin) != late:
+            late = yanks(origin)
+            after = opened.commit(target, arrive)
+    arrived = [each for each in after.wheels if each.file in files]
+    for each in (each for each in arrived if each.yanked is not None or each.promoted_to):
+        state = f"promoted on to {each.promoted_to}" if each.promoted_to else f"yanked: {each.yanked}"
+        notify(Notice(f"in {channel}, {each.file} is {state}", warning=True))
+    return _report(opened, [(after, each) for each in arrived if not each.promoted_to])
 
 
 def _copy(store: Store, origin: Catalog, target: Catalog, entry: Entry, notify: Listener) -> Entry:

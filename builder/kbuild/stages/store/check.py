@@ -1,6 +1,7 @@
 """Checking a store: every file against its hash, and every index against its catalog."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +11,11 @@ from kbuild.formats import documents
 from kbuild.model.events import Listener, Progress, ignore
 from kbuild.model.store import CLAIM_SUFFIX, ENTRY_SUFFIX, ROOT_FILE, STORE_VERSION, Catalog, Claim, Entry, Root
 from kbuild.stages.wheels import PathLike
-from kbuild.store.catalogs import DamagedError, NoStoreError, Render, Store
+from kbuild.store.catalogs import REBUILD, DamagedError, NoStoreError, Render, Store
 from kbuild.store.choose import backend_for, checked_public_url
 
-_REBUILD = "run `kbuild store check --rebuild`"
-_RESTORE = "restore it from a backup, or remove it and publish the same wheel again"
+_RECORD_DEPTH = 6  # Deeper ones belong to another store below this one.
+_RESTORE = "publish the same wheel again, with its receipts and key, or restore the file from a backup"
 
 
 class Problem(Struct, frozen=True, kw_only=True):
@@ -42,11 +43,12 @@ def store_check(
     if rebuild and not backend.writable:
         backend.read_only()
     keys = set(backend.keys())
-    records = [key for key in sorted(keys) if key.endswith(f".whl{ENTRY_SUFFIX}")]
+    records = [key for key in sorted(keys) if key.endswith(f".whl{ENTRY_SUFFIX}") and key.count("/") == _RECORD_DEPTH]
     rebuilt = list(_recover(opened, records, public)) if rebuild else []
-    catalogs = opened.catalogs()
+    damaged: list[DamagedError] = []
+    catalogs = opened.catalogs(None, damaged)
     pairs = [(catalog, entry) for catalog in catalogs for entry in catalog.wheels]
-    problems: list[Problem] = []
+    problems = [Problem(key=e.where.removeprefix(backend.url), problem=e.message, fix=REBUILD) for e in damaged]
     with ThreadPoolExecutor(4) as pool:
         for done, found in enumerate(pool.map(lambda pair: list(_rehash(opened, *pair)), pairs), 1):
             problems += found
@@ -63,10 +65,11 @@ def store_check(
         rebuilt += stale
     else:
         problems += [
-            Problem(key=key, problem="it is missing, or not what the catalog says", fix=_REBUILD) for key in stale
+            Problem(key=key, problem="it is missing, or not what the catalog says", fix=REBUILD) for key in stale
         ]
+    lost = "publish that wheel again after removing this file" if rebuild else REBUILD
     problems += [
-        Problem(key=key, problem="no catalog has this wheel", fix=_REBUILD) for key in records if key not in derived
+        Problem(key=key, problem="no catalog has this wheel", fix=lost) for key in records if key not in derived
     ]
     listed = {catalog.key_of(entry) for catalog, entry in pairs}
     claimed = {key.removesuffix(CLAIM_SUFFIX) for key in keys if key.endswith(CLAIM_SUFFIX)}
@@ -86,11 +89,27 @@ def _rehash(store: Store, catalog: Catalog, entry: Entry) -> Iterator[Problem]:
             yield Problem(
                 key=key, problem=f"its sha256 is {found}, not {sha256}" if found else "it is missing", fix=_RESTORE
             )
-    key, claim = catalog.key_of(entry) + CLAIM_SUFFIX, None
+    if not _claimed(store, catalog, entry):
+        fix = f"{REBUILD}. If that does not help, remove it and publish the same wheel again"
+        yield Problem(
+            key=catalog.key_of(entry) + CLAIM_SUFFIX, problem="it is missing, or not for the listed wheel", fix=fix
+        )
+
+
+def _claimed(store: Store, catalog: Catalog, entry: Entry) -> bool:
     with contextlib.suppress(DamagedError):
-        claim = store.document(key, Claim)
-    if claim is None or claim.sha256 != entry.sha256:
-        yield Problem(key=key, problem="it is missing, or not for the listed wheel", fix=_RESTORE)
+        claim = store.document(catalog.key_of(entry) + CLAIM_SUFFIX, Claim)
+        return claim is not None and claim.sha256 == entry.sha256
+    return False
+
+
+def _mended(store: Store, recorded: Catalog, now: Catalog) -> Catalog:
+    """The catalog wins, but for a wheel of which its record and its claim agree on another hash."""
+    records = {entry.file: entry for entry in recorded.wheels}
+    outvoted = {
+        e.file for e in now.wheels if (r := records.get(e.file)) and r.sha256 != e.sha256 and _claimed(store, now, r)
+    }
+    return recorded.with_entries(entry for entry in now.wheels if entry.file not in outvoted)
 
 
 def _recover(store: Store, records: list[str], public_url: str | None) -> Iterator[str]:
@@ -112,7 +131,7 @@ def _recover(store: Store, records: list[str], public_url: str | None) -> Iterat
     for (channel, name), entries in found.items():
         whole, writes = Catalog(channel=channel, name=name).with_entries(entries), store.writes
         _replace_if_damaged(store, whole.key, whole)
-        store.change(whole.key, whole, lambda now: whole.with_entries(now.wheels))  # noqa: B023
+        store.change(whole.key, whole, functools.partial(_mended, store, whole))
         yield from [whole.key] * (store.writes > writes)
 
 
