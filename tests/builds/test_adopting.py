@@ -300,3 +300,31 @@ def test_the_precompiled_header_changes_no_byte(plain):
     assert used == [False, False, True]
     assert build(project, "--no-cache")["sha256"] == cell["sha256"]
     assert "extension.h.gch" not in Path(cell["log"]).read_text()
+
+
+def test_cmake_and_make_by_hand_for_the_native_gpu(plain):
+    project = plain(by_hand("cmake -B made && make -C made -j2 && cp made/liba.so plain"))
+    append(project / "a.cu", KERNEL)
+    append(
+        project / "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.25)\nset(CMAKE_CUDA_ARCHITECTURES native)\nproject(a CUDA)\n"
+        'add_library(a SHARED a.cu)\nmessage(STATUS "found ${CMAKE_CUDA_ARCHITECTURES_NATIVE}")',
+    )
+    cell = build(project, sm=80)
+    assert manifest_of(cell)["gpu"]["sass"] == ["80", "89"]
+    assert "found 80-real;89-real" in Path(cell["log"]).read_text()
+    append(project / "a.cu", "mistake")
+    assert build(project, sm=80, code=1)["error"]["message"] == "a.cu did not compile"
+
+
+@pytest.mark.parametrize(
+    ("setup", "said"),
+    [
+        ("import torch\nraise SystemError(torch.cuda.get_device_properties(0).multi_processor_count)", "Error: 132"),
+        (by_hand("git rev-parse HEAD"), "asks git"),
+    ],
+)
+def test_a_failure_is_blamed_on_its_own_cause(plain, setup, said):
+    error = build(plain(setup), code=1)["error"]
+    assert said in error["message"] + error["output"]
+    assert "numpy" not in error["message"]

@@ -9,13 +9,14 @@ LOAD = """
 import pathlib, sys, kernels, torch
 kernel = kernels.get_local_kernel(pathlib.Path(sys.argv[1]))
 x = torch.empty(3, 5, device="meta")
-print(kernel.scale_add(x, x).shape, kernel.ANSWER, "demo" in sys.modules)
+print(kernel.scale_add(x, x).shape, kernel.demo(), "demo" in sys.modules)
 """
 
 
 def test_the_real_kernels_library_loads_it(project, torch_python, tmp_path):
     append(project / "python/demo/parts/answer.py", "import demo.parts\nfrom demo import scale_add\nANSWER = 42")
-    append(project / "python/demo/__init__.py", "from demo.parts.answer import ANSWER")
+    namesake = "def demo():\n    import demo.parts.answer\n    return demo.parts.answer.ANSWER"
+    append(project / "python/demo/__init__.py", f"from demo.parts.answer import ANSWER\n{namesake}")
     cell, out = build(project), tmp_path / "the kernel"
     kbuild("export", cell["path"], "--format", "kernels", "--out", out)
     metadata = json.loads((out / "build" / VARIANT / "metadata.json").read_text())

@@ -40,7 +40,7 @@ def test_the_template_builds_for_every_family_and_needs_only_torch(template, tor
 def test_operators_stand_beside_cuda_and_work_under_torch_compile(tiles, torch_python):
     assert [library["member"] for library in manifest_of(tiles[1])["libraries"]] == ["tiles/_C.so"]
     report = kbuild("test", tiles[1]["path"], "--suite=cpu", "--python", torch_python(), "--json").json
-    assert report["receipt"]["counts"]["passed"] == 3
+    assert report["receipt"]["counts"]["passed"] == 4
 
 
 @pytest.mark.gpu

@@ -120,6 +120,22 @@ def test_questions_and_single_cubins_pass_as_they_are(wrapped):
         assert wrapped("nvcc", line) == ["nvcc", *line.split()]
 
 
+@pytest.mark.parametrize(
+    "flags", ["-cubin -arch=native", "-cubin", "-M -arch=sm_70", "-E -gencode=arch=compute_70,code=sm_70"]
+)
+def test_other_single_passes_are_for_the_cell(wrapped, flags):
+    assert wrapped("nvcc", f"{flags} a.cu")[2:] == ["a.cu", "-gencode=arch=compute_90a,code=sm_90a"]
+
+
+@pytest.mark.parametrize(
+    ("own", "kept"), [("1.0+cu118", "1.0+"), ("1.0+g12.torch2.4", "1.0+"), ("1.0+acme2", "1.0+acme2.")]
+)
+def test_a_projects_own_label_stays_unless_it_is_about_the_build(tmp_path, own, kept):
+    append(tmp_path / "setup.py", f"setup(name='ops', version='{own}')")
+    api.init(tmp_path)
+    assert api.plan(tmp_path, sm=90).cells[0].wheel.startswith(f"ops-{kept}cu130.torch2.11.0.sm90-")
+
+
 def test_link_time_optimisation_is_kept(wrapped):
     assert "-gencode=arch=compute_90a,code=lto_90a" in wrapped("nvcc", "-dc -dlto -arch=sm_70 a.cu -o a.o")
     assert "-gencode=arch=compute_90a,code=sm_90a" in wrapped("nvcc", "-dlink -dlto -arch=sm_70 a.o -o b.o")
@@ -137,8 +153,10 @@ def test_a_stable_abi_claim_reaches_the_compiler(wrapped):
     ("before", "after"),
     [
         ("from ops.a import b as c", "from ..ops.a import b as c"),
-        ("import ops_cuda, os", "from .. import ops_cuda as ops_cuda; import os"),
-        ("import ops.a.b", "from ..ops.a import b as ops; from .. import ops"),
+        (
+            "import ops_cuda as c, os",
+            "from ..ops_cuda import __name__ as c; c = __import__('sys').modules[c]; import os",
+        ),
         ("é = 'é'; import ops.a as b  # é", "é = 'é'; from ..ops import a as b  # é"),
         ("from ops import (\n  a,\n)\nx = 1", "from ..ops \\\n \\\n import a\nx = 1"),
         ("from .ops import a\nimport opsy\n'import ops'", None),

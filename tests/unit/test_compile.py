@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kbuild.stages.compile.cuda import host_functions, without
+from kbuild.stages.compile.host_code import host_blocks, without
 from support import ROOT, append, kbuild, replace
 
 SPILLS = """
@@ -121,5 +121,47 @@ def test_only_host_functions_are_left_out_and_lines_keep_their_numbers():
         "MY_DEVICE void d() {}",
     ]
     source = "\n".join([*kept, "static void run(int x) {", "#if A", '  if (x) { puts("}"); }', "#endif", "}", "} }"])
-    left = [line.strip() for line in without(source, host_functions(source)).splitlines()]
+    left = [line.strip() for line in without(source, host_blocks(source)[0]).splitlines()]
     assert left == [*kept, "", "#if A", "", "#endif", "", "} }"]
+
+
+ORDINARY = """#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cub/cub.cuh>
+#include <cublas_v2.h>
+#include <cuda.h>
+#include <vector>
+struct Timer { std::vector<float> times; };
+__global__ void k(float* x, const __grid_constant__ CUtensorMap map, uint n) {
+  __shared__ cub::BlockReduce<float, 32>::TempStorage space;
+  *x = cub::BlockReduce<float, 32>(space).Sum(std::clamp(x[n], -FLT_MAX, INFINITY) * M_PI);
+}"""
+
+
+def test_the_usual_headers_and_constants(tmp_path):
+    append(tmp_path / "a.cu", ORDINARY)
+    assert len(units(tmp_path, "a.cu", "--sm=90")[0]["kernels"]) == 1
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '#define kernel extern "C" __global__\nkernel void k(int* x) { *x = nope; }',
+        '#include "a.h"\nFROM_HEADER void k(int* x) { *x = nope; }',
+        "struct Pair { int a = nope; };\n__global__ void k(Pair* x) { x->a = 1; }",
+    ],
+)
+def test_broken_device_code_is_never_taken_for_host_code(tmp_path, broken):
+    append(tmp_path / "a.h", "#define FROM_HEADER __global__")
+    append(tmp_path / "a.cu", f"__global__ void fine() {{}}\n{broken}")
+    assert '"nope" is undefined' in kbuild("compile", "a.cu", "--sm=90", cwd=tmp_path, code=1).stderr
+
+
+@pytest.mark.parametrize("option", ["-Iinc", "--pre-include=inc/v.h"])
+def test_headers_that_come_by_an_option_are_not_stale_either(tmp_path, option):
+    append(tmp_path / "inc/v.h", "#define V 1")
+    append(tmp_path / "a.cu", '#ifndef V\n#include "v.h"\n#endif\nstatic_assert(V == 1); __global__ void k() {}')
+    units(tmp_path, "a.cu", "--sm=90", f"--option={option}")
+    replace(tmp_path / "inc/v.h", "1", "2")
+    units(tmp_path, "a.cu", "--sm=90", f"--option={option}", code=1)

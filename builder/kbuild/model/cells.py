@@ -61,6 +61,8 @@ class Cell(Struct, frozen=True, kw_only=True):
         return f">={self.torch_target}" if self.torch_target else f"=={self.torch}"
 
     def version(self, base: str) -> str:
+        # A project's own label for CUDA, torch or the GPU would repeat this one, or contradict it.
+        base = base.partition("+")[0] if re.search(r"\+(.*[^a-z])?(cu|cuda|torch|pt|sm)\d", base.lower()) else base
         text = f"{base}{'.' if '+' in base else '+'}{self.local_version}"
         return text if base == UNKNOWN else str(Version(text))
 

@@ -54,6 +54,13 @@ DEVICES: dict[Capability, tuple[int, int]] = {
 }
 ALL_CAPABILITIES = [(major, minor) for major in range(5, 20) for minor in range(10)]
 
+
+def device_facts(gpu: Capability) -> tuple[int, int]:
+    """Multiprocessors, and bytes of shared memory. For a GPU that is not listed, what any has."""
+    multiprocessors, kibibytes = DEVICES.get(gpu, (16, 48))
+    return multiprocessors, kibibytes << 10
+
+
 # The architectures of nvcc, from the given version until the next row.
 _UP_TO_HOPPER = "50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a"
 NVCC_ARCHS: dict[tuple[int, int], str] = {

@@ -104,8 +104,7 @@ def plan_tasks(recipe: Recipe, cell: Cell) -> list[Task]:
 
 def _device(recipe: Recipe, gpu: gpus.Capability, families: list[str]) -> tuple[int, int]:
     """The table's, then the family's, then the architecture's own."""
-    sm_count, kibibytes = gpus.DEVICES.get(gpu, (16, 48))
-    shared_memory = kibibytes << 10
+    sm_count, shared_memory = gpus.device_facts(gpu)
     for name in (*families, f"{gpu[0]}{gpu[1]}"):
         if given := recipe.tilelang.devices.get(name):
             sm_count, shared_memory = given.sm_count or sm_count, given.shared_memory or shared_memory

@@ -34,6 +34,13 @@ class Host(Runner):
             raise CannotCheckError("this machine has no working nvcc", fix=self.fix, output=result.tail())
         return match[1]
 
+    def cuda_home(self) -> Path:
+        """nvcc is asked, because what is on PATH may be a script that calls it."""
+        nvcc = self.nvcc or "nvcc"
+        result = run(Command([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]))
+        told = re.search(r"^#\$ _HERE_=(.+)$", result.stdout + result.stderr, re.M)
+        return (Path(told[1], "nvcc") if told else Path(nvcc)).resolve().parents[1]
+
     def path(self, mount: Mount) -> str:
         return str(mount.host)
 

@@ -11,7 +11,7 @@ from kbuild.model.sandbox import BASELINE, CUDA_HOME, MOUNT_POINTS, PREFIX, TOOL
 from kbuild.system import cache
 from kbuild.system.files import remove_tree
 
-_LAYOUT = 2  # Raised when `_arrange` changes, so that toolchains in caches are made again.
+_LAYOUT = 3  # Raised when `_arrange` changes, so that toolchains in caches are made again.
 _TOOLS = "cmake>=4.1 ninja>=1.12 ccache>=4.11 bash coreutils findutils grep sed bubblewrap"
 # What setup.py files and their helpers take for granted, and what auditwheel edits libraries with.
 _SCRIPTING = "git make patch patchelf which gawk tar gzip"
@@ -20,6 +20,7 @@ _CUDA = "cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-
 _ATEN_HEADERS = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev")
 # GCC 7's runtime has exactly the symbol versions that manylinux_2_28 allows.
 _BASELINE = ("libstdcxx-ng", "libgcc-ng")
+_RUNTIMES = ("libstdc++", "libgcc_s", "libgomp", "libcudart")
 
 
 def lock_toolchain(cell: Cell, python: str | None, headers: tuple[str, ...]) -> LockedToolchain:
@@ -71,6 +72,7 @@ def _arrange(root: Path, cpu: str, name: str) -> None:
     prefix, triple = root / PREFIX[1:], f"{cpu}-conda-linux-gnu"
     for folder in (
         "usr/bin",
+        "usr/lib64",
         "usr/local",
         "etc",
         "dev",
@@ -84,8 +86,11 @@ def _arrange(root: Path, cpu: str, name: str) -> None:
     for folder in ("tmp", "var/tmp", WORK[1:]):
         (root / folder).chmod(0o1777)
     # The sysroot's glibc is the system's, so that programs run during configuration see 2.28 too.
-    for link in ("lib", "lib64", "usr/lib", "usr/lib64"):
+    for link in ("lib", "lib64", "usr/lib"):
         (root / link).symlink_to(f"{'../' * link.count('/')}{PREFIX[1:]}/{triple}/sysroot/lib64")
+    # The loader looks here next. Such programs have no search path, and need the compilers' runtimes.
+    for library in (path for name in _RUNTIMES for path in prefix.glob(f"lib/{name}.so.*")):
+        (root / "usr/lib64" / library.name).symlink_to(f"../..{PREFIX}/lib/{library.name}")
     (root / "bin").symlink_to("usr/bin")
     (root / "usr/local/cuda").symlink_to(f"../..{CUDA_HOME}")  # Many projects name this path outright.
     for link, target in (("sh", "bash"), ("bash", "bash"), ("env", "env")):

@@ -21,8 +21,8 @@ _INSIDE = "KBUILD_INSIDE_COMPILER"  # nvcc and ccache call the host compiler in 
 _ARCH_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
 _THREAD_OPTIONS = ("-t", "--threads")
 _COMPILES = {"-c", "--compile", "-dc", "--device-c", "-dw", "--device-w"}
-# These make a file for one architecture, or no code at all.
-_NEITHER = {"-E", "--preprocess", "-M", "-MM", "-S", "-fsyntax-only", "-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir"}
+_NO_CODE = {"-E", "--preprocess", "-M", "--generate-dependencies", "-MM", "-S", "-fsyntax-only"}
+_ONE_ARCHITECTURE = {"-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir"}
 _DEVICE_ONLY = {"-dlink", "--device-link", "-fatbin", "--fatbin", "-lib", "--lib"}
 _LTO = {"-dlto", "--dlink-time-opt"}
 _SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx|c\+\+|C)", re.S)
@@ -76,7 +76,7 @@ def for_nvcc(args: list[str], settings: Settings, source: str | None, output: st
         args, code = [word for word in args if word not in _LTO], "lto"
     args += [f"-gencode=arch=compute_{arch},code={code}_{arch}" for arch in targets["sass"]]
     args += [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in targets["ptx"]]
-    if source and _COMPILES & set(args) and not _PROBE.search(f"{Path.cwd()}/{output}"):
+    if source and _COMPILES & set(args):
         unit = hashlib.sha256(f"{name} {output}".encode()).hexdigest()[:32]
         args += [
             f"-Xfatbin=--ident={name}",
@@ -84,6 +84,15 @@ def for_nvcc(args: list[str], settings: Settings, source: str | None, output: st
             f"-DKBUILD_UNIT=kbuild_{unit}",
         ]
     return args
+
+
+def for_one_pass(args: list[str], settings: Settings) -> list[str]:
+    """A project that makes a cubin or PTX for a named architecture also chooses among them, so that stays."""
+    others, asked = without(args, _ARCH_OPTIONS)
+    if _ONE_ARCHITECTURE & set(args) and asked and "native" not in asked:
+        return args
+    arch = settings["targets"]["sass"][0]
+    return [*others, f"-gencode=arch=compute_{arch},code={'compute' if {'-ptx', '--ptx'} & set(args) else 'sm'}_{arch}"]
 
 
 def for_compile(args: list[str], settings: Settings, source: str, output: str) -> list[str]:
@@ -106,7 +115,7 @@ def for_link(args: list[str], settings: Settings, nvcc: bool) -> list[str]:
     args = args if at is None else [*args[:at], "-lstdc++", *args[at:]]
     flag = "-Xlinker=" if nvcc else "-Wl,"
     last = [f"{flag}--build-id=0x{settings['build_id']}", *(f"-L{folder}" for folder in settings["libraries"])]
-    return [f"{flag}--as-needed", f"{flag}-z,noexecstack", *args, *last]
+    return [f"{flag}-z,noexecstack", *args, *last]
 
 
 def command(name: str, real: str, args: list[str], settings: Settings) -> list[str]:
@@ -120,13 +129,18 @@ def command(name: str, real: str, args: list[str], settings: Settings) -> list[s
         with Path(settings["build"], "notes.txt").open("a") as notes:
             notes.write("-march=native and its like were dropped, because the wheel must run on other CPUs\n")
     args += [word for folder in settings["includes"] for word in ("-isystem", folder)]
-    if _NEITHER & set(args):
-        return [real, *args]
+    if nvcc and settings["ccache"]:  # In the sandbox nvcc finds the one host compiler by itself.
+        args = without(args, ("-ccbin", "--compiler-bindir"))[0]
+    if (_NO_CODE | _ONE_ARCHITECTURE) & set(args):
+        return [real, *(for_one_pass(args, settings) if nvcc else args)]
     source, output = source_of(args), [*without(args, ("-o", "--output-file"))[1], ""][0]
-    args = for_nvcc(args, settings, source, output) if nvcc else args
+    probing = _PROBE.search(f"{Path.cwd()}/{output}")
+    args = for_nvcc(args, settings, None if probing else source, output) if nvcc else args
+    if nvcc and probing and source and "CompilerId" not in source:
+        args.append(f"--pre-include={Path(__file__).with_name('probe.h')}")
     if not (_COMPILES | _DEVICE_ONLY) & set(args):
         return [real, *for_link(args, settings, nvcc)]
-    if not (_COMPILES & set(args) and source and output) or _PROBE.search(f"{Path.cwd()}/{output}"):
+    if not (_COMPILES & set(args) and source and output) or probing:
         return [real, *args]
     if settings["run"] and not nvcc and Path(source).is_file() and _STARTS_WITH_TORCH.match(Path(source).read_bytes()):
         os.environ["CCACHE_PREFIX"] = f"{sys.executable} -I -S {Path(__file__).with_name('pch.py')}"

@@ -37,7 +37,8 @@ class SortedEntries:
 def pretend(cuda: Any) -> None:
     """One GPU for each architecture, the oldest first."""
     with open(os.path.join(os.path.dirname(__file__), "settings.json")) as file:  # noqa: PTH118, PTH120, PTH123
-        gpus = [tuple(gpu) for gpu in json.load(file)["gpus"]]
+        settings = json.load(file)
+    gpus = [tuple(gpu) for gpu in settings["gpus"]]
 
     def capability(device: Any = None) -> tuple[int, ...]:
         index = str(device).rpartition(":")[2]
@@ -45,7 +46,16 @@ def pretend(cuda: Any) -> None:
 
     def properties(device: Any = None) -> SimpleNamespace:
         major, minor = capability(device)
-        return SimpleNamespace(name=f"NVIDIA sm_{major}{minor}", major=major, minor=minor)
+        multiprocessors, shared_memory = settings["devices"][gpus.index((major, minor))]
+        return SimpleNamespace(
+            name=f"NVIDIA sm_{major}{minor}",
+            major=major,
+            minor=minor,
+            multi_processor_count=multiprocessors,
+            shared_memory_per_block_optin=shared_memory,
+            total_memory=16 << 30,
+            warp_size=32,
+        )
 
     cuda.is_available = lambda: True
     cuda.device_count = lambda: len(gpus)

@@ -132,9 +132,10 @@ def written_tensors(function: Any, kernels: dict[str, Any]) -> set[str]:
 
 def alignment(buffer: Any, source: str) -> int:
     """That of one element where the code only ever indexes it, or else that of the widest access."""
-    name = re.escape(buffer.data.name)
+    name = re.escape(buffer.data.name) + r"(?:_\d+)*"  # The code generator numbers a name that C++ has taken.
     body = "\n".join(line for line in source.splitlines() if "__global__" not in line)
-    if re.search(rf"&[\s(]*{name}\b|(?<![.\w]){name}\b(?!\[)|\b{name}\w*_desc", body):
+    body = re.sub(r"\bAtomic(?:Add|Max|Min|Load|Store)(?:Ret)?[\s(]*&", "(", body)  # Not the x2 and x4 forms.
+    if re.search(rf"&[\s(]*{name}\b|(?<![.\w]){name}\b(?![\[(])|\b{name}\w*_desc", body):
         return 32 if re.search(r"_global_256|longlong4", source) else 16
     return max(1, int(buffer.dtype.bits * buffer.dtype.lanes) // 8)
 

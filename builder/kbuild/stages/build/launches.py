@@ -47,7 +47,7 @@ class Launches:
         self._closed = threading.Event()
         self.running: list[str] = []
         self.finished: list[CompiledFile] = []
-        self.just_failed = ""  # The last source, if it did not compile. An earlier one may have been a probe.
+        self.just_failed = ""  # One that did not compile. If others start after it, it was only a probe.
 
     @contextlib.contextmanager
     def serving(self, folder: Path) -> Iterator[bool]:
@@ -86,6 +86,7 @@ class Launches:
         # A launcher that is killed closes its end, which gives its slot back.
         with contextlib.suppress(OSError, ValueError, Cancelled), connection, connection.makefile("rb") as lines:
             targets, _, source = lines.readline(8192).decode(errors="replace").rstrip("\n").partition(" ")
+            self.just_failed = ""
             twin = None if int(targets) else (self._twins, source)
             claim = Claim(self._peaks.expected(source), max(1, int(targets)), twin)
             with self._budget.slot(claim, self._closed) as threads:
@@ -97,7 +98,7 @@ class Launches:
                     kibibytes, size, status = map(int, lines.readline(64).split())
                 finally:
                     self.running.remove(source)
-                self.just_failed = source if status else ""
+                self.just_failed = self.just_failed or (source if status else "")
                 seconds = round(time.monotonic() - started, 3)
                 self.finished.append(
                     CompiledFile(

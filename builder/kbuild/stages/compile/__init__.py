@@ -19,10 +19,10 @@ from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.forms import Words, split
 from kbuild.model.recipe import Recipe
 from kbuild.recipe.load import NoRecipeError, Project, load_project
-from kbuild.stages.compile import cuda
+from kbuild.stages.compile import cuda, host_code
 from kbuild.stages.compile.log import Diagnostic, KernelUse, diagnostics, kernel_uses
 from kbuild.system.files import write_atomic
-from kbuild.toolchain.nvrtc import Nvrtc, Unit
+from kbuild.toolchain.nvrtc import Compiled, Nvrtc, Unit
 
 if TYPE_CHECKING:
     from kbuild.stages.plan import PathLike
@@ -114,7 +114,7 @@ def compile(
                 *([project.folder] if project else []),
                 *_locked_headers(project, stack, notify),
             ]
-            unit = cuda.unit_for(path.absolute(), [each.absolute() for each in folders], nvrtc.includes)
+            unit = cuda.unit_for(path.absolute(), [each.absolute() for each in folders], nvrtc.includes, option)
             work = [_Work(str(file), path.stem, arch, structs.replace(unit, kernels=tuple(kernel))) for arch in archs]
         with ThreadPoolExecutor(usable_cores()) as pool:
             results = list(pool.map(lambda each: _one(nvrtc, each, options, split(emit), Path(out), no_cache), work))
@@ -184,14 +184,7 @@ def _one(
     compiled = nvrtc.compile(unit, not no_cache)
     found = diagnostics(compiled.log, unit.name, not compiled.cubin)
     if not compiled.cubin and not work.shared_memory:
-        spans = cuda.host_functions(unit.source)
-        lines = cuda.lines_of(unit.source, spans)
-        first = next(each for each in found if each.severity == "error")
-        found = [each for each in found if each.file != unit.name or each.line not in lines]
-        if not any(each.severity == "error" for each in found):
-            compiled = nvrtc.compile(structs.replace(unit, source=cuda.without(unit.source, spans)), not no_cache)
-            found = diagnostics(compiled.log, unit.name, not compiled.cubin)
-            note = f"host functions were left out, so templates need --kernel (line {first.line}: {first.message})"
+        compiled, found, note = _without_host_code(nvrtc, unit, compiled, found, no_cache)
     if not compiled.cubin and any(name.startswith(("torch/", "ATen/", "c10/")) for name in unit.shims):
         note = "NVRTC cannot compile torch's headers, so they were left out. Give kernels pointers and sizes"
     contents = {"cubin": compiled.cubin, "ptx": compiled.ptx, "source": unit.source.encode()}
@@ -213,3 +206,26 @@ def _one(
         written=tuple(map(str, files)),
     )
     return result, note
+
+
+def _without_host_code(
+    nvrtc: Nvrtc, unit: Unit, failed: Compiled, found: list[Diagnostic], no_cache: bool
+) -> tuple[Compiled, list[Diagnostic], str]:
+    """A second try, where every error lies in host code."""
+
+    def outside(spans: list[range]) -> list[Diagnostic]:
+        lines = host_code.lines_of(unit.source, spans)
+        return [
+            each for each in found if each.severity == "error" and (each.file != unit.name or each.line not in lines)
+        ]
+
+    functions, classes = host_code.host_blocks(unit.source)
+    errors, first = outside(functions), outside([])[0]
+    spans = [*functions, *(each for each in classes if outside([*functions, each]) != errors)]
+    if outside(spans):
+        return failed, errors, ""
+    compiled = nvrtc.compile(structs.replace(unit, source=host_code.without(unit.source, spans)), not no_cache)
+    if errors and not compiled.cubin:  # The kernels use that class, so its errors are theirs.
+        return failed, errors, ""
+    note = f"host code was left out, so templates need --kernel (line {first.line}: {first.message})"
+    return compiled, diagnostics(compiled.log, unit.name, not compiled.cubin), note

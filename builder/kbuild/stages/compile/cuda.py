@@ -5,6 +5,7 @@ templates. Where that fails they are left out.
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,26 +16,33 @@ from kbuild.toolchain.nvrtc import Unit
 MOST_BYTES = 64 << 20
 _PRELUDE = "kbuild_runtime.h"
 _INCLUDE = re.compile(r"""(?m)^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w))""")
-_NOT_CODE = re.compile(
-    r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
-    r"|(?P<directive>^[ \t]*#(?:\\\n|[^\n])*)",
-    re.S | re.M,
-)
 _HOST_ONLY = re.compile(
-    r"(torch|ATen|c10|pybind11|THC|sys|cub/device)/.*|thrust/(?!complex|pair|tuple|functional).*|Python\.h|cuda\.h"
+    r"(torch|ATen|c10|pybind11|THC|sys|nvtx3|cub/device)/.*|thrust/(?!complex|pair|tuple|functional).*|cub/cub\.cuh"
+    r"|(Python|cublas\w*|cudnn\w*|cusparse\w*|cusolver\w*|cufft|curand|nccl|nvToolsExt|unistd)\.h"
     r"|(std\w+|assert|math|float|limits|string|time|inttypes)\.h|[a-z_]+"
 )
-_NOT_HOST = re.compile(
-    r"__(global|device|constant)__|\b(constexpr|struct|union|enum)\b|\b[A-Z_]*(DEVICE|INLINE|GLOBAL|HD)\w*"
-)
+_ALWAYS_SHIMMED = ("cstddef", "cstdint", "stddef.h", "stdint.h", "stdlib.h")  # CUDA's own headers ask for them.
 _INTEGERS = "".join(f"using cuda::std::{sign}int{bits}_t;" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr"))
+_CUB = {"block": "load store reduce scan radix_sort exchange histogram discontinuity", "warp": "load store reduce scan"}
 _EXTRA = {
     "cstdint": _INTEGERS,
-    "algorithm": "".join(
-        f"namespace std {{ template <class T> constexpr const T& {name}(const T& a, const T& b) {{ return {body}; }} }}"
-        for name, body in (("min", "b < a ? b : a"), ("max", "a < b ? b : a"))
-    ),
+    "algorithm": """namespace std {
+template <class T> constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+template <class T> constexpr const T& clamp(const T& x, const T& a, const T& b) { return max(a, min(x, b)); }
+}""",
+    "cub/cub.cuh": "".join(f"#include <cub/{at}/{at}_{name}.cuh>\n" for at in _CUB for name in _CUB[at].split()),
 }
+# What the C library gives every file under nvcc.
+_MACROS = {
+    "INFINITY": "__int_as_float(0x7f800000)", "NAN": "__int_as_float(0x7fc00000)",
+    "FLT_MAX": "0x1.fffffep127f", "FLT_MIN": "0x1p-126f", "FLT_EPSILON": "0x1p-23f",
+    "DBL_MAX": "0x1.fffffffffffffp1023", "DBL_MIN": "0x1p-1022", "DBL_EPSILON": "0x1p-52",
+    "M_PI": math.pi, "M_PI_2": math.pi / 2, "M_PI_4": math.pi / 4, "M_1_PI": 1 / math.pi, "M_2_PI": 2 / math.pi,
+    "M_2_SQRTPI": 2 / math.sqrt(math.pi), "M_SQRT2": math.sqrt(2), "M_SQRT1_2": math.sqrt(0.5), "M_E": math.e,
+    "M_LOG2E": math.log2(math.e), "M_LN2": math.log(2), "M_LN10": math.log(10),
+}  # fmt: skip
+_TYPES = "typedef unsigned short ushort; typedef unsigned int uint; typedef unsigned long ulong;"
 
 
 def read_source(path: Path) -> str:
@@ -45,9 +53,13 @@ def read_source(path: Path) -> str:
     return data.decode("utf-8-sig", "replace")
 
 
-def unit_for(path: Path, folders: Sequence[Path], toolkit: Sequence[Path]) -> Unit:
+def unit_for(path: Path, folders: Sequence[Path], toolkit: Sequence[Path], options: Sequence[str]) -> Unit:
     """Includes are followed whatever `#if` says, so the digest covers too much and never too little."""
-    texts, waiting, shims, known = {path: read_source(path)}, [path], {}, True
+    texts, waiting = {path: read_source(path)}, [path]
+    shims = {name: _shim(name, toolkit) for name in _ALWAYS_SHIMMED}
+    given = (re.fullmatch(r"(?:-I=?|--include-path=)(.+)", option) for option in options)
+    folders = [*folders, *(Path(found[1]).absolute() for found in given if found)]
+    known = not any(re.match(r"--?(pre-include|include$|include=|I$|include-path$)", option) for option in options)
     while waiting:
         including = waiting.pop()
         for quoted, angled, macro in _INCLUDE.findall(texts[including]):
@@ -73,7 +85,7 @@ def unit_for(path: Path, folders: Sequence[Path], toolkit: Sequence[Path]) -> Un
 
 def _shim(name: str, toolkit: Sequence[Path]) -> str:
     """libcu++'s header where there is one, and otherwise nothing: only host code could use it."""
-    plain = {"cuda.h": "cstdint", "inttypes.h": "cstdint"}.get(name) or re.sub(r"(\w+)\.h$", r"c\1", name)
+    plain = "cstdint" if name == "inttypes.h" else re.sub(r"(\w+)\.h$", r"c\1", name)
     lines = ["#pragma once"]
     if plain != "algorithm" and any((folder / "cuda/std" / plain).is_file() for folder in toolkit):
         lines += [f"#include <cuda/std/{plain}>", "namespace std { using namespace cuda::std; }"]
@@ -83,7 +95,12 @@ def _shim(name: str, toolkit: Sequence[Path]) -> str:
 def _prelude(code: str) -> str:
     """Stand-ins for the runtime functions that are called, and the types that nvcc gives every file."""
     called = set(re.findall(r"\b(cuda[A-Z]\w*)\s*\(", code))
-    lines = ["#include <cuda/std/cstdint>", _INTEGERS]
+    lines = ["#include <cuda/std/cstdint>", "#include <cuda/std/climits>", _INTEGERS, _TYPES]
+    lines += [
+        f"#define {name} {value}"
+        for name, value in _MACROS.items()
+        if not re.search(rf"define\s+{name}\b|\b{name}\s*=[^=]", code)
+    ]
     if "<<<" in code or re.search(r"\bcuda[A-Z]", code):
         lines += ["#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__", "#include <cuda_runtime.h>"]
         lines += ["#include <cuda_device_runtime_api.h>"]
@@ -91,41 +108,3 @@ def _prelude(code: str) -> str:
         result = "const char*" if name.startswith("cudaGetError") else "cudaError_t"
         lines.append(f"template <class... A> {result} {name}(A&&...) {{ return {{}}; }}")
     return "\n".join([*lines, "#undef __host__", "#define __host__", ""])
-
-
-def _blank(text: str) -> str:
-    return re.sub(r"[^\n]", " ", text)
-
-
-def host_functions(source: str) -> list[range]:
-    """Where the functions stand that are not marked for the device. It goes by braces, and expands no macro."""
-    code = _NOT_CODE.sub(lambda found: _blank(found[0]), source)
-    spans, start, depth, head = [], 0, 0, ""
-    for mark in re.finditer(r"[{};]", code):
-        if mark[0] == "{" and depth == 0:
-            head = code[start : mark.start()]
-            depth = 0 if re.search(r"\bnamespace\b[^()]*$|\bextern\s*$", head) else 1
-        elif mark[0] != ";" and depth:
-            depth += 1 if mark[0] == "{" else -1
-            if depth == 0 and re.search(r"\)[^=]*$", head) and not _NOT_HOST.search(head):
-                spans.append(range(start + len(head) - len(head.lstrip()), mark.end()))
-        if depth == 0:
-            start = mark.end()
-    return spans
-
-
-def lines_of(source: str, spans: list[range]) -> set[int]:
-    return {
-        n for span in spans for n in range(source.count("\n", 0, span.start) + 1, source.count("\n", 0, span.stop) + 2)
-    }
-
-
-def without(source: str, spans: list[range]) -> str:
-    """Lines keep their numbers, and directives stay, since an #if may reach beyond a function."""
-    for span in spans:
-        inside = source[span.start : span.stop]
-        kept = _blank(inside)
-        for found in (found for found in _NOT_CODE.finditer(inside) if found["directive"]):
-            kept = kept[: found.start()] + found[0] + kept[found.end() :]
-        source = source[: span.start] + kept + source[span.stop :]
-    return source

@@ -37,7 +37,11 @@ def _relative(node: ast.Import | ast.ImportFrom, dots: str, own: Container[str])
         if top not in own:
             statements.append(f"import {ast.unparse(alias)}")
             continue
-        # `import a.b` loads b, and then binds a.
-        statements.append(f"from {dots}{parent} import {leaf} as {alias.asname or top}")
-        statements += [f"from {dots} import {top}"] if parent and not alias.asname else []
+        if parent:
+            statements.append(f"from {dots}{parent} import {leaf} as {alias.asname or top}")
+        if not (parent and alias.asname):  # By its name, since the package may export a function of its own name.
+            bound = alias.asname or top
+            statements.append(
+                f"from {dots}{top} import __name__ as {bound}; {bound} = __import__('sys').modules[{bound}]"
+            )
     return "; ".join(statements)

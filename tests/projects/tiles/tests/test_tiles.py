@@ -21,9 +21,15 @@ def test_tilelang_is_not_needed():
 def test_schemas():
     assert [str(op.default._schema) for op in (ops.apply, ops.accumulate, ops.halves)] == [
         "tiles::apply(Tensor x, float scale, str mode) -> Tensor",
-        "tiles::accumulate(Tensor(a0!) total, int times) -> ()",
+        "tiles::accumulate(Tensor(a0!) total, SymInt times) -> ()",
         "tiles::halves(Tensor pairs) -> (Tensor, Tensor)",
     ]
+
+
+@pytest.mark.cpu
+def test_a_number_reaches_the_binding():
+    with pytest.raises(RuntimeError, match="total must be on a CUDA device"):
+        ops.accumulate(torch.zeros(1, dtype=torch.int32), 3)
 
 
 @pytest.mark.cpu

@@ -18,12 +18,21 @@ _OFFLINE = re.compile(
     r"|Each download failed|No module named pip\b|(curl|wget)(: command not found|: not found|'$)",
     re.M,
 )
+# Only what was raised. torch warns in the same words where there is no numpy.
+_MISSING = re.compile(
+    r"^(?:ModuleNotFoundError|ImportError): No module named '?(\w+)"
+    r"|^[\w.]*PackageNotFoundError: No package metadata was found for (\S+)",
+    re.M,
+)
 _TOO_NEW_FOR_THE_GPU = re.compile(r"not supported on \.target|requires \.target|cannot be compiled for architecture")
 
 
 def explain(workspace: Workspace, result: Finished, source: str, output: str) -> FailedError:
     if not source:
-        output = cmake_error(result.stdout) or output
+        # A program that setup.py ran has said why before the traceback.
+        before, found, trace = result.stdout.rpartition("Traceback (most recent call last)")
+        earlier = before.splitlines()[-12:] if "CalledProcessError" in trace or "Error: command" in trace else []
+        output = cmake_error(result.stdout) or "\n".join([*earlier, *(found + trace).splitlines()[-20:]])
     message, fix = _cause(workspace.job, source, output, result.stdout)
     return FailedError(message, fix=workspace.disk_fix(output) or fix, output=workspace.as_users_paths(output))
 
@@ -36,9 +45,7 @@ def _cause(job: Job, source: str, output: str, whole: str) -> tuple[str, str]:
             " project, and point the build at them with build.env or build.defines (FETCHCONTENT_SOURCE_DIR_<NAME>)"
             + _switches(job)
         )
-    if not source and (
-        missing := re.findall(r"No module named '?([\w]+)|No package metadata was found for (\S+)", whole)
-    ):
+    if not source and (missing := _MISSING.findall(whole)):
         module = missing[-1][0] or missing[-1][1]
         if not any(re.search(rf"(^|/){re.escape(module)}(\.py$|/)", name) for name in job.sources.files):
             package = PACKAGE_OF.get(module, module)
@@ -53,6 +60,9 @@ def _cause(job: Job, source: str, output: str, whole: str) -> tuple[str, str]:
     if re.search(r"setuptools.scm was unable to detect version", whole):
         fix = 'give it in build.env: SETUPTOOLS_SCM_PRETEND_VERSION = "1.2.3"'
         return "the project takes its version from git, which the build does not see", fix
+    if not source and re.search(r"not a git repository|Command '[\[(]?'?git\b", output):
+        fix = f"give it the answer through a variable or a file, as its source distribution would{_switches(job)}"
+        return "the project asks git, and the build sees no repository: a wheel may not depend on history", fix
     if source and _TOO_NEW_FOR_THE_GPU.search(output):
         return failed, f'if it is for some GPUs only, say so in build.source_sm: "{source}" = ["90a"]'
     if re.search(r"No such file or directory|cannot find -l|not found", output):
@@ -79,5 +89,5 @@ def check_gpu_code(job: Job, facts: WheelFacts, notify: Listener) -> None:
         )
     for library in facts.libraries:
         if extra := [f"sm_{arch}" for arch in library.archs("sass") if arch not in job.cell.archs]:
-            text = f"{library.member} also holds {some(extra)}, from code that kbuild's nvcc did not compile"
+            text = f"{library.member} also holds {some(extra)}, prebuilt or named by the project for a cubin"
             notify(Notice(f"{job.cell.id}: {text}", warning=True))

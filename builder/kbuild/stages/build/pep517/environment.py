@@ -3,14 +3,15 @@
 import os
 import re
 import shlex
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
 
+from kbuild import shipped
 from kbuild.errors import UsageError
 from kbuild.model import sandbox as paths
 from kbuild.model.arch import capability_of, dotted
+from kbuild.model.gpus import Capability, device_facts
 from kbuild.model.torch import target_macro
 from kbuild.recipe.sources import matching, mirror
 from kbuild.runners.host import Host
@@ -50,6 +51,9 @@ def prepare(workspace: Workspace) -> tuple[Python, list[str]]:
     python = provide_python(workspace)
     workspace.ship(*(f"pep517/{name}.py" for name in ("driver", "compiler", "pch", "sitecustomize", "nvidia_smi")))
     workspace.put_tool("pep517/settings.json", msgspec.json.encode(_settings(workspace)))
+    capabilities = ", ".join(f"{major}{minor}" for major, minor in _gpus(job))
+    probe = (shipped.FOLDER / "pep517/probe.h").read_text()
+    workspace.put_tool("pep517/probe.h", f"#define KBUILD_GPUS {capabilities}\n{probe}".encode())
     _cuda_home(workspace)
     triple = f"{job.cell.cpu}-conda-linux-gnu-"
     programs = {
@@ -69,7 +73,6 @@ def prepare(workspace: Workspace) -> tuple[Python, list[str]]:
         "TORCH_CUDA_ARCH_LIST": ";".join(map(dotted, archs)),
         "CUDAARCHS": ";".join(archs),
         "FORCE_CUDA": "1",
-        "CMAKE_GENERATOR": "Ninja",
         "CMAKE_PREFIX_PATH": ":".join([*prefixes, f"{workspace.inside[paths.TORCH]}/share/cmake"]),
         **({"CMAKE_ARGS": shlex.join(defines)} if defines else {}),
         **({"CC": "gcc", "CXX": "g++"} if job.recipe.build.image else {}),
@@ -107,6 +110,10 @@ def _inherited(workspace: Workspace, name: str) -> str | None:
     return workspace.job.recipe.build.env.get(name) or (None if workspace.sandboxed else os.environ.get(name))
 
 
+def _gpus(job: Job) -> list[Capability]:
+    return list(dict.fromkeys(map(capability_of, job.cell.archs)))
+
+
 def _settings(workspace: Workspace) -> dict[str, object]:
     job, runner = workspace.job, workspace.tools.runner
     system, cuda = job.project.declared.system, f"{workspace.inside[paths.TOOLS]}/cuda"
@@ -116,7 +123,8 @@ def _settings(workspace: Workspace) -> dict[str, object]:
         "backend_path": system.backend_path,
         "config_settings": job.recipe.build.config_settings,
         **{name: workspace.inside[f"{paths.WORK}/{name}"] for name in ("src", "build", "tools")},
-        "gpus": list(dict.fromkeys(map(capability_of, job.cell.archs))),
+        "gpus": _gpus(job),
+        "devices": [device_facts(gpu) for gpu in _gpus(job)],
         "targets": Targets(job.cell.archs, job.cell.ptx),
         "source_targets": source_archs(job),
         "nvcc": runner.nvcc if isinstance(runner, Host) else None,
@@ -136,7 +144,7 @@ def _cuda_home(workspace: Workspace) -> None:
     remove_tree(home)
     links: dict[str, str] = {}
     if isinstance(tools.runner, Host):
-        real = Path(tools.runner.nvcc or "nvcc").resolve().parents[1]
+        real = tools.runner.cuda_home()
         links |= {str(path.relative_to(real)): str(path) for path in (*real.iterdir(), *real.glob("bin/*"))}
     elif tools.prefix:
         for root, guest, pattern in (

@@ -61,8 +61,10 @@ def _target(cell: Cell) -> Iterator[str]:
 
 def _schema(name: str, group: list[Specialisation]) -> str:
     written = {tensor.name for each in group for tensor in each.tensors if tensor.written}
+    # As `int`, torch.compile would compile again for each value.
+    numbers = {name for name, kind in group[0].arguments if kind == "int"} - group[0].selected.keys()
     arguments = [
-        f"{kind}{f'(a{at}!)' if argument in written else ''} {argument}"
+        f"{'SymInt' if argument in numbers else kind}{f'(a{at}!)' if argument in written else ''} {argument}"
         for at, (argument, kind) in enumerate(group[0].arguments)
     ]
     results = ", ".join("Tensor" for _ in group[0].outputs)
@@ -98,9 +100,9 @@ def _attempt(each: Specialisation) -> Iterator[str]:
     for tensor in each.tensors:
         strides = ", ".join(map(words, tensor.strides))
         for axis, stride in enumerate(tensor.strides):
-            text = f"{tensor.name} to have strides ({strides}): make it contiguous"
+            text = f"{tensor.name} to have strides ({strides})"
             yield need(f"kbuild::has_stride(v_{tensor.name}, {axis}, {cpp(stride)})", text)
-        text = f"{tensor.name} to be aligned to {tensor.alignment} bytes: clone it"
+        text = f"{tensor.name} to be aligned to {tensor.alignment} bytes"
         yield need(f"kbuild::aligned(v_{tensor.name}, {tensor.alignment})", text)
     for output in each.outputs:
         sizes = ", ".join(map(cpp, output.shape or ()))
