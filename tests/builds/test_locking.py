@@ -24,7 +24,8 @@ from support import ROOT, append, make_wheel, serving, sha256, unavailable
 from support import kbuild as cli
 
 NAMES = """cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-driver-dev cuda-cuobjdump cmake ninja
-ccache bash coreutils findutils grep sed bubblewrap cutlass libcublas-dev libcusparse-dev libcusolver-dev"""
+ccache bash coreutils findutils grep sed bubblewrap cutlass libcublas-dev libcusparse-dev libcusolver-dev
+git make patch patchelf which gawk tar gzip"""
 
 
 def write_channel(folder):
