@@ -1,27 +1,55 @@
 #include "bindings/call.h"
 
-#include <torch/csrc/stable/ops.h>
+#include <cmath>
+
+#include "bindings/dispatch.h"
 
 namespace kbuild_kernels {
 
-using torch::headeronly::ScalarType;
+using torch::headeronly::toString;
 
-Call::Call(const char* op, const Tensor& x) : op_(op), x_(x) {
-  require(x.defined(), "x must be a tensor");
-  const ScalarType type = x.scalar_type();
-  require(type == ScalarType::Half || type == ScalarType::BFloat16 || type == ScalarType::Float,
-          "x must be float16, bfloat16 or float32, but is ", x);
-  require(x.dim() >= 1, "x must have at least one dimension");
-  require(x.is_cuda(), "x must be on a CUDA device, but is ", x);
-  dtype_ = type == ScalarType::Half ? DType::kHalf : type == ScalarType::BFloat16 ? DType::kBFloat16 : DType::kFloat;
-  guard_.emplace(x.get_device_index());
+Call::Call(const char* op, const Tensor& first, const char* name, std::optional<ScalarType> type)
+    : op_(op), name_(name), first_(first) {
+  require(first.defined(), name, " must be a tensor");
+  const ScalarType own = first.scalar_type();
+  if (type) {
+    require(own == *type, name, " must be ", toString(*type), ", but is ", first);
+  } else {
+    require(own == ScalarType::Half || own == ScalarType::BFloat16 || own == ScalarType::Float, name,
+            " must be float16, bfloat16 or float32, but is ", first);
+  }
+  require(first.dim() >= 1, name, " must have at least one dimension");
+  require(first.is_cuda(), name, " must be on a CUDA device, but is ", first);
+  dtype_ = own == ScalarType::Half ? DType::kHalf : own == ScalarType::BFloat16 ? DType::kBFloat16 : DType::kFloat;
+  guard_.emplace(first.get_device_index());
 }
 
-void Call::require_like_x(const char* name, const Tensor& other) const {
+bool Call::on_device(const Tensor& other) const {
+  return other.is_cuda() && other.get_device_index() == first_.get_device_index();
+}
+
+void Call::require_like_first(const char* name, const Tensor& other) const {
   require(other.defined(), name, " must be a tensor");
-  require(other.is_cuda() && other.get_device_index() == x_.get_device_index() &&
-              other.scalar_type() == x_.scalar_type(),
-          name, " must have the dtype and device of x (", x_, "), but is ", other);
+  require(on_device(other) && other.scalar_type() == first_.scalar_type(), name, " must have the dtype and device of ",
+          name_, " (", first_, "), but is ", other);
+}
+
+void Call::require_type(const char* name, const Tensor& other, ScalarType type) const {
+  require(other.defined(), name, " must be a tensor");
+  require(on_device(other) && other.scalar_type() == type, name, " must be ", toString(type), " on the device of ",
+          name_, " (", first_, "), but is ", other);
+}
+
+void Call::require_norm(const Tensor& weight, double eps) const {
+  require_like_first("weight", weight);
+  require(weight.dim() == 1 && weight.size(0) == last_size(first_), "weight must have shape [", last_size(first_),
+          "], like the last dimension of x, but is ", weight);
+  require(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative, but is ", eps);
+}
+
+Sizes Call::gated_sizes() const {
+  require(last_size(first_) % 2 == 0, "the last dimension of x must be even, but x is ", first_);
+  return with_last(sizes_of(first_), last_size(first_) / 2);
 }
 
 Rows Call::writable_rows(const char* name, const Tensor& tensor) const {
@@ -35,44 +63,37 @@ Shape Call::shape_of(const Tensor& tensor) const {
   return {dtype_, tensor.numel() / last_size(tensor), last_size(tensor)};
 }
 
-cudaStream_t Call::stream() const {
+Gpu Call::gpu() const {
+  const int device = first_.get_device_index();
+  Gpu gpu = {};
+  check(describe_gpu(&gpu, device));
+  if (const std::string reason = why_not(op_, gpu.arch); !reason.empty()) require(false, gpu_name(device), reason);
   void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(x_.get_device_index(), &stream));
-  return static_cast<cudaStream_t>(stream);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  gpu.stream = static_cast<cudaStream_t>(stream);
+  return gpu;
 }
 
 void Call::check(cudaError_t launched) const {
-  require(launched != cudaErrorNoKernelImageForDevice, "this wheel has no code for the GPU of x (", x_,
-          "): install the wheel for that GPU's SM family");
-  require(launched == cudaSuccess, "the kernel did not launch: ", cudaGetErrorString(launched));
+  if (launched == cudaSuccess) return;
+  cudaGetLastError();  // Or PyTorch would blame its next kernel.
+  require(launched != cudaErrorInvalidConfiguration, name_, " is too large for one launch (", first_, "): split it");
+  require(false, "the kernel did not launch: ", cudaGetErrorString(launched));
+}
+
+void Call::write(std::ostream& out, const Sizes& sizes) {
+  out << '[';
+  for (size_t i = 0; i < sizes.size(); ++i) out << (i ? ", " : "") << sizes[i];
+  out << ']';
 }
 
 void Call::write(std::ostream& out, const Tensor& tensor) {
-  out << torch::headeronly::toString(tensor.scalar_type()) << '[';
-  for (int64_t i = 0; i < tensor.dim(); ++i) out << (i ? ", " : "") << tensor.size(i);
-  out << "] on ";
+  write(out << toString(tensor.scalar_type()), sizes_of(tensor));
   if (tensor.is_cuda()) {
-    out << "cuda:" << tensor.get_device_index();
+    out << " on cuda:" << tensor.get_device_index();
   } else {
-    out << (tensor.is_cpu() ? "cpu" : "another kind of device");
+    out << (tensor.is_cpu() ? " on cpu" : " on another kind of device");
   }
 }
-
-int64_t last_size(const Tensor& tensor) { return tensor.size(tensor.dim() - 1); }
-
-std::optional<Rows> as_rows(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  if (sizes.back() > 1 && strides.back() != 1) return std::nullopt;
-  int64_t stride = sizes.back(), rows = 1;
-  for (int64_t i = tensor.dim() - 2; i >= 0; --i) {
-    if (sizes[i] == 1) continue;  // Its stride means nothing.
-    if (rows == 1) stride = strides[i];
-    if (strides[i] != stride * rows) return std::nullopt;
-    rows *= sizes[i];
-  }
-  return Rows{tensor.data_ptr(), stride};
-}
-
-Tensor with_rows(const Tensor& tensor) { return as_rows(tensor) ? tensor : torch::stable::contiguous(tensor); }
 
 }  // namespace kbuild_kernels

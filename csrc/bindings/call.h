@@ -2,23 +2,25 @@
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/tensor.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
-#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 
-#include "kernels/ops.h"
+#include "bindings/layout.h"
 
 namespace kbuild_kernels {
 
-using torch::stable::Tensor;
+using torch::headeronly::ScalarType;
+using MaybeTensor = std::optional<Tensor>;
 
-// One call of an operator. `x` sets the device and the dtype.
+// One call of an operator. Its first tensor sets the device. That must have `type`, or else be a float
+// tensor, which then sets the dtype too.
 class Call {
  public:
-  Call(const char* op, const Tensor& x);
+  Call(const char* op, const Tensor& first, const char* name = "x", std::optional<ScalarType> type = {});
 
   template <typename... Parts>
   void require(bool holds, const Parts&... parts) const {
@@ -29,11 +31,17 @@ class Call {
     throw std::runtime_error(message.str());
   }
 
-  void require_like_x(const char* name, const Tensor& other) const;
+  void require_like_first(const char* name, const Tensor& other) const;
+  void require_type(const char* name, const Tensor& other, ScalarType type) const;
+  void require_norm(const Tensor& weight, double eps) const;
+  // The sizes of the first tensor with half its last dimension.
+  Sizes gated_sizes() const;
   // For an argument that is written in place, and so cannot be copied into shape.
   Rows writable_rows(const char* name, const Tensor& tensor) const;
   Shape shape_of(const Tensor& tensor) const;
-  cudaStream_t stream() const;
+  DType dtype() const { return dtype_; }
+  // Refuses a GPU that cannot run this operator.
+  Gpu gpu() const;
   void check(cudaError_t launched) const;
 
  private:
@@ -41,18 +49,19 @@ class Call {
   static void write(std::ostream& out, const Part& part) {
     out << part;
   }
+  static void write(std::ostream& out, const Sizes& sizes);
   static void write(std::ostream& out, const Tensor& tensor);
+  bool on_device(const Tensor& other) const;
 
   const char* op_;
-  const Tensor& x_;
+  const char* name_;
+  const Tensor& first_;
   DType dtype_ = DType::kFloat;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
 };
 
-int64_t last_size(const Tensor& tensor);
-// Empty unless the last dimension is dense and the others step evenly.
-std::optional<Rows> as_rows(const Tensor& tensor);
-// The tensor itself where `as_rows` takes it, and otherwise a contiguous copy.
-Tensor with_rows(const Tensor& tensor);
-
 }  // namespace kbuild_kernels
+
+// Operators are registered for every device, so that a CPU tensor gets a plain error and not the dispatcher's
+// page of backends.
+#define KB_IMPLEMENT(m) STABLE_TORCH_LIBRARY_IMPL(kbuild_kernels, CompositeExplicitAutograd, m)

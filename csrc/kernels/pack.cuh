@@ -5,29 +5,79 @@
 #include <cuda_fp16.h>
 
 #include <initializer_list>
+#include <type_traits>
 
-#include "kernels/ops.h"
+#include "kernels/launch.cuh"
 
 namespace kbuild_kernels {
 
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   using Element = T;
   static constexpr int kSize = N;
   T values[N];
 
-  __device__ float get(int i) const { return static_cast<float>(values[i]); }
-  __device__ void set(int i, float value) { values[i] = static_cast<T>(value); }
+  __device__ float get(int i) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16> && N > 1) {  // The header takes two instructions for an odd one.
+      uint32_t pair;
+      memcpy(&pair, values + i / 2 * 2, sizeof pair);
+      return __uint_as_float(i % 2 ? pair & 0xFFFF0000 : pair << 16);
+    }
+    return static_cast<float>(values[i]);
+  }
 };
+
+template <typename T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <typename P>
+constexpr bool kHasPairs = sizeof(typename P::Element) == 2 && P::kSize > 1;
+
+// The same bytes as pairs, for the instructions that take two 16-bit elements at a time.
+template <typename P>
+__device__ auto pairs_of(const P& pack) {
+  Pack<PairOf<typename P::Element>, P::kSize / 2> pairs;
+  memcpy(static_cast<void*>(&pairs), &pack, sizeof pack);
+  return pairs;
+}
+
+template <typename P, typename Pairs>
+__device__ P from_pairs(const Pairs& pairs) {
+  P pack;
+  memcpy(static_cast<void*>(&pack), &pairs, sizeof pack);
+  return pack;
+}
+
+// Element i is value(i), rounded.
+template <typename P, typename Value>
+__device__ P pack_of(Value value) {
+  if constexpr (kHasPairs<P>) {
+    decltype(pairs_of(P{})) pairs;
+#pragma unroll
+    for (int i = 0; i < P::kSize; i += 2) {
+      if constexpr (std::is_same_v<typename P::Element, __half>) {
+        pairs.values[i / 2] = __floats2half2_rn(value(i), value(i + 1));
+      } else {
+        pairs.values[i / 2] = __floats2bfloat162_rn(value(i), value(i + 1));
+      }
+    }
+    return from_pairs<P>(pairs);
+  } else {
+    P pack;
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) pack.values[i] = value(i);
+    return pack;
+  }
+}
+
+template <typename P>
+__device__ P* packs_at(void* data, int64_t element) {
+  return reinterpret_cast<P*>(static_cast<typename P::Element*>(data) + element);
+}
 
 template <typename P>
 __device__ P* row_of(Rows matrix, int64_t row) {
-  return reinterpret_cast<P*>(static_cast<typename P::Element*>(matrix.data) + row * matrix.stride);
-}
-
-template <typename T>
-__host__ __device__ constexpr T ceil_div(T a, T b) {
-  return (a + b - 1) / b;
+  return packs_at<P>(matrix.data, row * matrix.stride);
 }
 
 // The smallest power of two that is at least `n`, or `most`.
@@ -36,6 +86,9 @@ inline int threads_for(int64_t n, int most) {
   while (threads < n && threads < most) threads *= 2;
   return threads;
 }
+
+// For `with_pack`: a distance in elements that must be whole packs too.
+inline Rows step_of(int64_t elements) { return {nullptr, elements}; }
 
 // Calls `launch` with the widest Pack to which every row of every matrix is aligned.
 template <typename Launch>

@@ -1,40 +1,22 @@
-// RMSNorm, with or without a residual. A row stays in registers between its sum and its scaling, so
-// memory is read once and written once.
-#include <algorithm>
-#include <climits>
-
-#include "kernels/pack.cuh"
+// RMSNorm, with or without a residual.
+#include "kernels/reduce.cuh"
 
 namespace kbuild_kernels {
 namespace {
 
 // Packs per thread: one keeps too few loads in flight, and four take registers from other warps.
-// What is left of a very long row is read again, from L2.
-constexpr int kHeld = 2;
-constexpr int kMostThreads = 1024;
-constexpr int kFewestThreads = 128;  // Short rows share a block, one for each threadIdx.y.
-
-// Over the blockDim.x threads of one row, which is a power of two. Every thread gets the same sum.
-__device__ float row_sum(float value) {
-  const int width = min(blockDim.x, 32);
-  for (int step = width / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
-  if (blockDim.x <= 32) return value;
-
-  __shared__ float partial[kMostThreads / 32];
-  const int warps = blockDim.x / 32;
-  float* own = partial + threadIdx.y * warps;
-  if (threadIdx.x % 32 == 0) own[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = own[threadIdx.x % warps];
-  for (int step = warps / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
-  return value;
-}
+constexpr int kMostHeld = 2;
 
 template <typename P>
 __device__ P add(P a, P b) {
+  if constexpr (kHasPairs<P>) {
+    auto sums = pairs_of(a);
 #pragma unroll
-  for (int i = 0; i < P::kSize; ++i) a.set(i, a.get(i) + b.get(i));
-  return a;
+    for (int i = 0; i < sums.kSize; ++i) sums.values[i] = __hadd2(sums.values[i], pairs_of(b).values[i]);
+    return from_pairs<P>(sums);
+  } else {
+    return pack_of<P>([&](int i) { return a.get(i) + b.get(i); });
+  }
 }
 
 template <typename P>
@@ -46,30 +28,32 @@ __device__ float sum_of_squares(P pack) {
 }
 
 template <typename P>
-__device__ P scaled(P pack, P weight, float scale) {
-#pragma unroll
-  for (int i = 0; i < P::kSize; ++i) pack.set(i, pack.get(i) * scale * weight.get(i));
-  return pack;
+__device__ P scaled(P pack, P weight, float offset, float scale) {
+  return pack_of<P>([&](int i) { return pack.get(i) * scale * (weight.get(i) + offset); });
 }
 
 // out = norm(in). With kAdd, first in += out: `in` is the residual and `out` is x.
-template <typename P, bool kAdd>
+template <typename P, bool kAdd, int kHeld>
 __global__ void __launch_bounds__(kMostThreads)
-    rmsnorm_kernel(Rows out_rows, Rows in_rows, const P* __restrict__ weight, float eps, int64_t rows, int length) {
+    rmsnorm_kernel(Rows out_rows, Rows in_rows, const P* weight, float offset, float eps, int64_t rows, int length) {
   const int64_t row = static_cast<int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
   // A thread past the last row has nothing to move, but must still take part in the shuffles.
   const unsigned packs = row < rows ? length : 0;
-  const unsigned first_unheld = threadIdx.x + kHeld * blockDim.x;
+  const unsigned first_unheld = kHeld == 1 ? packs : threadIdx.x + kHeld * blockDim.x;
   P* out = row_of<P>(out_rows, row);
   P* in = row_of<P>(in_rows, row);
+  if (threadIdx.x < packs) expect_inputs(in + threadIdx.x, weight + threadIdx.x);
+  await_inputs();
 
-  // All loads come before any store, so that they are in flight together.
-  P held[kHeld], addend[kHeld];
+  // All loads come before any store, so that they are in flight together. With few rows, a first load of
+  // the weight after the sum would add a trip to L2 to the whole time.
+  P held[kHeld], addend[kHeld], first_weight;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (const unsigned at = threadIdx.x + i * blockDim.x; at < packs) {
       held[i] = in[at];
       if constexpr (kAdd) addend[i] = out[at];
+      if (i == 0) first_weight = weight[at];
     }
   }
   float sum = 0;
@@ -80,44 +64,45 @@ __global__ void __launch_bounds__(kMostThreads)
       sum += sum_of_squares(held[i]);
     }
   }
+#pragma unroll 1
   for (unsigned at = first_unheld; at < packs; at += blockDim.x) {
     P pack = in[at];
     if constexpr (kAdd) in[at] = pack = add(pack, out[at]);
     sum += sum_of_squares(pack);
   }
 
-  const float scale = rsqrtf(row_sum(sum) / (static_cast<float>(length) * P::kSize) + eps);
+  const float scale = rsqrtf(__fdividef(over_row(Sum{sum}).value, static_cast<float>(length) * P::kSize) + eps);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (const unsigned at = threadIdx.x + i * blockDim.x; at < packs) out[at] = scaled(held[i], weight[at], scale);
+    if (const unsigned at = threadIdx.x + i * blockDim.x; at < packs) {
+      out[at] = scaled(held[i], i == 0 ? P(first_weight) : P(weight[at]), offset, scale);
+    }
   }
-  for (unsigned at = first_unheld; at < packs; at += blockDim.x) out[at] = scaled(in[at], weight[at], scale);
+#pragma unroll 1
+  for (unsigned at = first_unheld; at < packs; at += blockDim.x) out[at] = scaled(in[at], weight[at], offset, scale);
 }
 
 template <bool kAdd>
-cudaError_t launch(Rows out, Rows in, const void* weight, float eps, Shape shape, cudaStream_t stream) {
+cudaError_t run(Rows out, Rows in, const void* weight, float offset, float eps, Shape shape, Gpu gpu) {
   return with_pack(shape, {out, in, Rows{const_cast<void*>(weight), 0}}, [&](auto pack) {
     using P = decltype(pack);
     const int64_t packs = shape.columns / P::kSize;
-    const int threads = threads_for(ceil_div<int64_t>(packs, kHeld), kMostThreads);
-    const dim3 block(threads, std::max(1, kFewestThreads / threads));
-    const int64_t blocks = ceil_div<int64_t>(shape.rows, block.y);
-    if (blocks > INT_MAX || packs > INT_MAX) return cudaErrorInvalidConfiguration;
-    rmsnorm_kernel<P, kAdd>
-        <<<blocks, block, 0, stream>>>(out, in, static_cast<const P*>(weight), eps, shape.rows, packs);
-    return cudaGetLastError();
+    if (packs > INT_MAX) return cudaErrorInvalidConfiguration;
+    return with_held<P, kMostHeld>(shape.rows, packs, gpu, [&](Grid grid, auto held) {
+      return launch(rmsnorm_kernel<P, kAdd, decltype(held)::value>, grid, gpu, out, in, static_cast<const P*>(weight),
+                    offset, eps, shape.rows, packs);
+    });
   });
 }
 
 }  // namespace
 
-cudaError_t rmsnorm(Rows out, Rows x, const void* weight, float eps, Shape shape, cudaStream_t stream) {
-  return launch<false>(out, x, weight, eps, shape, stream);
+cudaError_t rmsnorm(Rows out, Rows x, const void* weight, float offset, float eps, Shape shape, Gpu gpu) {
+  return run<false>(out, x, weight, offset, eps, shape, gpu);
 }
 
-cudaError_t fused_add_rmsnorm(Rows x, Rows residual, const void* weight, float eps, Shape shape,
-                              cudaStream_t stream) {
-  return launch<true>(x, residual, weight, eps, shape, stream);
+cudaError_t fused_add_rmsnorm(Rows x, Rows residual, const void* weight, float eps, Shape shape, Gpu gpu) {
+  return run<true>(x, residual, weight, 0, eps, shape, gpu);
 }
 
 }  // namespace kbuild_kernels

@@ -1,3 +1,5 @@
+import inspect
+
 import kbuild_kernels as kernels
 import pytest
 import torch
@@ -29,3 +31,37 @@ def test_bad_input_is_named(x, message):
 def test_reference_agrees_with_torch():
     x, weight = torch.randn(5, 33), torch.randn(33)
     torch.testing.assert_close(reference.rmsnorm(x, weight), torch.rms_norm(x, (33,), weight, 1e-6))
+
+
+def test_nothing_is_supported_without_a_gpu():
+    assert not kernels.supports("rmsnorm", "cpu")
+    with pytest.raises(ValueError, match="no operator 'rms_norm': use one of rmsnorm,"):
+        kernels.supports("rms_norm")
+
+
+def test_every_operator_has_a_reference_with_its_parameters():
+    for op in kernels.OPERATORS:
+        ours, plain = (inspect.signature(getattr(module, op)).parameters.values() for module in (kernels, reference))
+        assert [(each.name, each.default) for each in ours] == [(each.name, each.default) for each in plain]
+
+
+def test_the_rotary_reference_multiplies_complex_numbers():
+    x, angles, positions = torch.randn(5, 2, 8), torch.randn(9, 4), torch.tensor([3, 0, 8, 8, 1])
+    wanted = torch.view_as_complex(x.view(5, 2, 4, 2)) * torch.exp(1j * angles[positions, None])
+    halves, cache = torch.cat([x[..., ::2], x[..., 1::2]], -1), torch.cat([angles.cos(), angles.sin()], -1)
+    reference.rotary_embedding(positions, x, None, 8, cache, is_neox=False)
+    reference.rotary_embedding(positions, halves, None, 8, cache)
+    torch.testing.assert_close(x, torch.view_as_real(wanted).flatten(2))
+    torch.testing.assert_close(halves, torch.cat([wanted.real, wanted.imag], -1))
+
+
+def test_the_fp4_reference_rounds_ties_to_even_and_tiles_its_scales():
+    row = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -6, -0.3, -0.7, -1.3, 2.4, 2.6, 4.9, 5.1])
+    x = torch.zeros(200, 96)
+    x[161, 80:] = 2 * row
+    values, blocks, _ = reference.quant_fp4(x, torch.ones(1))
+    rounded = [6, 0, 1, 1, 2, 2, 4, 4, -6, -0.5, -0.5, -1.5, 2, 3, 4, 6]
+    assert (reference.fp4_values(values, blocks)[161, 80:] / 2).tolist() == rounded
+    assert values[161, 40] == 0x07
+    # The fourth chunk, row 1 of its 32, the second of that row's four, and the second scale.
+    assert blocks.float().flatten().nonzero().tolist() == [[3 * 512 + 1 * 16 + 1 * 4 + 1]]

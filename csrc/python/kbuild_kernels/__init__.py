@@ -1,43 +1,181 @@
-"""Fused CUDA operators for inference, in float16, bfloat16 and float32.
+"""Fused CUDA operators for inference.
 
 Each runs on the current stream of its input's device, and `kbuild_kernels.reference` is its specification.
 """
 
-import torch
+from typing import Literal
 
+import torch
+from torch import Tensor
+
+from . import _shapes
 from ._kbuild_guard import load_library
 
-__all__ = ["fused_add_rmsnorm", "rmsnorm", "silu_and_mul"]
+OPERATORS = (
+    "rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm",
+    "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul",
+    "rotary_embedding", "store_kv_cache",
+    "quant_fp8", "quant_int8", "quant_fp4", "rmsnorm_quant_fp8", "silu_and_mul_quant_fp8",
+    "fp8_scaled_mm", "int8_scaled_mm", "fp8_blockwise_scaled_mm", "fp4_scaled_mm",
+)  # fmt: skip
+
+__all__ = ["OPERATORS", "supports", *OPERATORS]
+
+Per = Literal["tensor", "token", "group"]
 
 load_library("_C")
+_shapes.register()
 _ops = torch.ops.kbuild_kernels
 
 
-def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
+@torch.compiler.assume_constant_result
+def supports(name: str, device: torch.device | str | int | None = None) -> bool:
+    """Whether this wheel can run the operator on a device, by default the current GPU. It initialises CUDA."""
+    if name not in OPERATORS:
+        raise ValueError(f"there is no operator {name!r}: use one of {', '.join(OPERATORS)}")
+    if not torch.cuda.is_available() or (chosen := torch.device("cuda" if device is None else device)).type != "cuda":
+        return False
+    return _ops.supports.default(name, torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x²) + eps) * weight, over the last dimension."""
     return _ops.rmsnorm.default(x, weight, eps)
 
 
-def fused_add_rmsnorm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> None:
+def gemma_rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """rmsnorm with 1 + weight, which is added in float32."""
+    return _ops.gemma_rmsnorm.default(x, weight, eps)
+
+
+def fused_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
     """In place: residual += x, and then x = rmsnorm(residual, weight, eps)."""
     _ops.fused_add_rmsnorm.default(x, residual, weight, eps)
 
 
-def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+def silu_and_mul(x: Tensor) -> Tensor:
     """silu(first half of the last dimension) * second half."""
     return _ops.silu_and_mul.default(x)
 
 
-@torch.library.register_fake("kbuild_kernels::rmsnorm")
-def _rmsnorm_shape(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
-    return x.new_empty(x.shape)
+def gelu_and_mul(x: Tensor) -> Tensor:
+    """gelu(first half of the last dimension) * second half."""
+    return _ops.gelu_and_mul.default(x)
 
 
-@torch.library.register_fake("kbuild_kernels::fused_add_rmsnorm")
-def _in_place(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> None:
-    return None
+def gelu_tanh_and_mul(x: Tensor) -> Tensor:
+    """gelu_and_mul with the tanh approximation."""
+    return _ops.gelu_tanh_and_mul.default(x)
 
 
-@torch.library.register_fake("kbuild_kernels::silu_and_mul")
-def _gated_shape(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> None:
+    """Rotates the start of each head in place. A row of the cache holds a position's cosines and then its sines."""
+    _ops.rotary_embedding.default(positions, query, key, head_size, cos_sin_cache, is_neox)
+
+
+def store_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> None:
+    """Writes each token to its slot, unless that is negative. An FP8 cache gets key / key_scale."""
+    _ops.store_kv_cache.default(key, value, key_cache, value_cache, slots, key_scale, value_scale)
+
+
+def quant_fp8(
+    x: Tensor, scale: Tensor | None = None, *, per: Per = "token", group_size: int = 128
+) -> tuple[Tensor, Tensor]:
+    """x / scale as float8_e4m3fn, and the scale. Without one, the largest magnitude becomes 448."""
+    values, found = _ops.quant_fp8.default(x, scale, per, group_size)
+    return values, found if scale is None else scale
+
+
+def quant_int8(
+    x: Tensor, scale: Tensor | None = None, *, per: Per = "token", group_size: int = 128
+) -> tuple[Tensor, Tensor]:
+    """x / scale as int8, and the scale. Without one, the largest magnitude becomes 127."""
+    values, found = _ops.quant_int8.default(x, scale, per, group_size)
+    return values, found if scale is None else scale
+
+
+def quant_fp4(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """NVFP4: the values, two in a byte, the FP8 scale of every 16, and the scale over all."""
+    values, blocks, found = _ops.quant_fp4.default(x, scale)
+    return values, blocks, found if scale is None else scale
+
+
+def rmsnorm_quant_fp8(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """quant_fp8(rmsnorm(x, weight, eps), scale), with no rounding between them."""
+    values, found = _ops.rmsnorm_quant_fp8.default(x, weight, eps, scale)
+    return values, found if scale is None else scale
+
+
+def silu_and_mul_quant_fp8(
+    x: Tensor, scale: Tensor | None = None, *, per: Per = "token", group_size: int = 128
+) -> tuple[Tensor, Tensor]:
+    """quant_fp8(silu_and_mul(x), ...), with no rounding between them. per="tensor" needs a scale."""
+    values, found = _ops.silu_and_mul_quant_fp8.default(x, scale, per, group_size)
+    return values, found if scale is None else scale
+
+
+def fp8_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    fast_accum: bool = False,
+) -> Tensor:
+    """(a @ b) * scale_a * scale_b + bias, with scales by row and column. `b` is an [n, k] weight's transpose."""
+    return _ops.fp8_scaled_mm.default(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+
+
+def int8_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """As fp8_scaled_mm, for int8."""
+    return _ops.int8_scaled_mm.default(a, b, scale_a, scale_b, bias, out_dtype)
+
+
+def fp8_blockwise_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """As fp8_scaled_mm, with a scale for each 1 x 128 of `a` and each 128 x 128 of `b`."""
+    return _ops.fp8_blockwise_scaled_mm.default(a, b, scale_a, scale_b, bias, out_dtype)
+
+
+def fp4_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    blocks_a: Tensor,
+    blocks_b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """As fp8_scaled_mm, for what quant_fp4 returns. Only the values of `b` are transposed, not its blocks."""
+    return _ops.fp4_scaled_mm.default(a, b, blocks_a, blocks_b, scale_a, scale_b, bias, out_dtype)

@@ -1,0 +1,115 @@
+#include "bindings/dispatch.h"
+
+#include <map>
+#include <mutex>
+
+#include "bindings/call.h"
+
+namespace kbuild_kernels {
+namespace {
+
+struct Code {
+  std::string_view op;
+  int first_arch, last_arch;
+  cudaError_t (*gemm)(const Gemm&, Gpu);
+};
+
+// CMakeLists.txt compiles each kernel for these architectures. An operator of kNeeds runs on no others.
+constexpr Code kCode[] = {
+#ifdef HAVE_MMA_INT8
+    {"int8_scaled_mm", 80, 89, gemm_mma_int8},
+    {"int8_scaled_mm", 100, 121, gemm_mma_int8},
+#endif
+#ifdef HAVE_MMA_FP8
+    {"fp8_scaled_mm", 89, 89, gemm_mma_fp8},
+    {"fp8_scaled_mm", 120, 121, gemm_mma_fp8},
+    {"fp8_blockwise_scaled_mm", 89, 89, gemm_mma_fp8},
+    {"fp8_blockwise_scaled_mm", 120, 121, gemm_mma_fp8},
+#endif
+#ifdef HAVE_MMA_FP4
+    {"fp4_scaled_mm", 120, 121, gemm_mma_fp4},
+#endif
+#ifdef HAVE_WGMMA
+    {"int8_scaled_mm", 90, 90, gemm_wgmma},
+    {"fp8_scaled_mm", 90, 90, gemm_wgmma},
+    {"fp8_blockwise_scaled_mm", 90, 90, gemm_wgmma},
+#endif
+#ifdef HAVE_TCGEN05
+    {"fp8_scaled_mm", 100, 110, gemm_tcgen05},
+    {"fp8_blockwise_scaled_mm", 100, 110, gemm_tcgen05},
+    {"fp4_scaled_mm", 100, 110, gemm_tcgen05},
+#endif
+#ifdef HAVE_QUANT_FP4
+    {"quant_fp4", 100, 121, nullptr},
+#endif
+};
+
+// Every other operator runs wherever the library has code.
+constexpr std::pair<std::string_view, std::string_view> kNeeds[] = {
+    {"int8_scaled_mm", "sm_80 (Ampere)"},
+    {"fp8_scaled_mm", "sm_89 (Ada)"},
+    {"fp8_blockwise_scaled_mm", "sm_89 (Ada)"},
+    {"fp4_scaled_mm", "sm_100 (Blackwell)"},
+    {"quant_fp4", "sm_100 (Blackwell)"},
+};
+
+const Code* code_for(std::string_view op, int arch) {
+  for (const Code& code : kCode) {
+    if (code.op == op && code.first_arch <= arch && arch <= code.last_arch) return &code;
+  }
+  return nullptr;
+}
+
+bool supports(std::string op, int64_t device) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  Gpu gpu = {};
+  if (const cudaError_t error = describe_gpu(&gpu, device)) {
+    throw std::runtime_error(std::string("supports: ") + cudaGetErrorString(error));
+  }
+  return why_not(op, gpu.arch).empty();
+}
+
+}  // namespace
+
+cudaError_t describe_gpu(Gpu* gpu, int device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) {
+    *gpu = found->second;
+    return cudaSuccess;
+  }
+  cudaError_t error = loaded_arch(&gpu->arch);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    gpu->arch = 0;
+    error = cudaSuccess;
+  }
+  if (!error) error = cudaDeviceGetAttribute(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  if (!error) known[device] = *gpu;
+  return error;
+}
+
+std::string gpu_name(int device) {
+  cudaDeviceProp properties = {};
+  cudaGetDeviceProperties(&properties, device);
+  return std::string(properties.name) + " (sm_" + std::to_string(10 * properties.major + properties.minor) + ")";
+}
+
+std::string why_not(std::string_view op, int arch) {
+  if (arch == 0) return " has no code in this wheel: install the wheel for that GPU's SM family";
+  for (const auto& [name, needs] : kNeeds) {
+    if (name != op || code_for(op, arch)) continue;
+    return " cannot run this operator: it runs this wheel's sm_" + std::to_string(arch) + " code, and the operator needs " +
+           std::string(needs) + " or later. kbuild_kernels.supports() tells beforehand";
+  }
+  return {};
+}
+
+cudaError_t run_gemm(std::string_view op, const Gemm& gemm, Gpu gpu) { return code_for(op, gpu.arch)->gemm(gemm, gpu); }
+
+STABLE_TORCH_LIBRARY_FRAGMENT(kbuild_kernels, m) { m.def("supports(str op, int device) -> bool"); }
+
+KB_IMPLEMENT(m) { m.impl("supports", TORCH_BOX(&supports)); }
+
+}  // namespace kbuild_kernels

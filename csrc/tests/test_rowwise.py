@@ -1,0 +1,216 @@
+"""Norms, activations, positions, the cache and quantization, over sizes and layouts."""
+
+import math
+import subprocess
+import sys
+
+import kbuild_kernels as kernels
+import pytest
+import torch
+from calls import FP8, ROWWISE, TOLERANCE, Call, quantized, randn, scales
+
+smoke, bounded = pytest.mark.smoke, pytest.mark.bounded
+every_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+every_case = pytest.mark.parametrize("case", ROWWISE)
+BF16 = torch.bfloat16
+
+
+@smoke
+@every_case
+@every_dtype
+def test_matches_reference(case, dtype):
+    for hidden in (1, 7, 64, 520, 4096, 4099, 40960):
+        ROWWISE[case]((37,), hidden, dtype, randn).check()
+
+
+@bounded
+@every_case
+def test_small_sizes_and_each_power_of_two(case):
+    sizes = [*range(1, 35), *(2**power + step for power in range(6, 18) for step in (-8, -1, 0, 8))]
+    for at, hidden in enumerate(sizes):
+        ROWWISE[case]((hidden % 5 + 1, 3), hidden, list(TOLERANCE)[at % 3], randn).check()
+    for rows, hidden in ((2000, 4096), (70000, 72)):
+        ROWWISE[case]((rows,), hidden, BF16, randn).check()
+
+
+@smoke
+@every_case
+def test_empty_and_one_dimensional(case):
+    for rows, hidden in (((0,), 64), ((3,), 0), ((), 64), ((2, 0, 3), 8)):
+        ROWWISE[case](rows, hidden, BF16, randn).check()
+
+
+@smoke
+@every_case
+@pytest.mark.parametrize(("before", "after"), [(8, 8), (1, 7), (0, 3)], ids=["aligned", "unaligned", "odd-stride"])
+def test_rows_within_a_wider_buffer(case, before, after):
+    buffers = []
+
+    def view(*shape, dtype):
+        buffers.append(randn(*shape[:-1], before + shape[-1] + after, dtype=dtype))
+        return buffers[-1][..., before:-after]
+
+    call = ROWWISE[case]((3, 5), 256, BF16, view)
+    originals = [buffer.clone() for buffer in buffers]
+    call.check()
+    for buffer, original in zip(buffers, originals, strict=True):
+        assert torch.equal(buffer[..., :before], original[..., :before])
+        assert torch.equal(buffer[..., -after:], original[..., -after:])
+
+
+@smoke
+def test_other_layouts_are_copied_where_nothing_is_written():
+    Call("rmsnorm", randn(64, 48).t(), randn(128)[::2]).check()
+    Call("rmsnorm", randn(1, 64).expand(9, 64), randn(64)).check()
+    Call("silu_and_mul", randn(4, 6, 64).transpose(0, 1)).check()
+    Call("quant_fp8", randn(256, 9).t(), scales(2, 9).t(), per="group").check()
+    Call("quant_int8", randn(1, 64).expand(9, 64), per="tensor").check()
+
+
+@smoke
+def test_halves_of_one_buffer_may_be_x_and_residual():
+    Call("fused_add_rmsnorm", *randn(9, 256).chunk(2, dim=1), randn(128)).check()
+
+
+@smoke
+@every_dtype
+def test_extreme_values(dtype):
+    gate = torch.tensor([-6e4, -100, -88, -20, 0, 20, 100, 6e4], dtype=dtype, device="cuda")
+    for op in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul_quant_fp8"):
+        Call(op, torch.cat([gate, torch.ones_like(gate)])).check()
+    rows = torch.stack([gate, torch.zeros_like(gate), gate.where(gate != 0, math.nan)])
+    for op in ("rmsnorm", "rmsnorm_quant_fp8"):
+        Call(op, rows[:2], torch.ones_like(gate)).check()
+    for op in ("quant_fp8", "quant_int8"):
+        Call(op, rows).check()
+        Call(op, rows, scales(1)).check()
+        assert getattr(kernels, op)(rows, per="tensor")[1].isnan()
+
+
+@smoke
+@pytest.mark.parametrize("op", ["rmsnorm", "gemma_rmsnorm", "rmsnorm_quant_fp8"])
+def test_eps_is_used(op):
+    Call(op, randn(4, 64) * 0.01, randn(64), eps=0.5).check()
+
+
+@smoke
+@pytest.mark.parametrize("op", ["quant_fp8", "quant_int8", "silu_and_mul_quant_fp8"])
+@pytest.mark.parametrize("static", [False, True])
+def test_any_group_size(op, static):
+    for group_size in (1, 7, 32, 200, 5000, 20000):
+        quantized(op, "group", static, (5,), 12000, BF16, randn, group_size).check()
+
+
+@smoke
+@every_dtype
+def test_quant_fp4(dtype):
+    for rows, columns in ((1, 16), (37, 80), (129, 4096), (0, 64), (3, 0)):
+        for scale in (None, scales(1)):
+            Call("quant_fp4", randn(rows, columns, dtype=dtype), scale).check()
+    Call("quant_fp4", randn(9, 70, dtype=dtype)[:, 1:65]).check()
+    Call("quant_fp4", randn(9, 64, dtype=dtype) * 0).check()
+
+
+@smoke
+@pytest.mark.parametrize("neox", [False, True])
+@pytest.mark.parametrize("rotated", [128, 32, 20])
+def test_rotary_layouts(neox, rotated):
+    positions, cache = torch.randint(99, (11,), device="cuda"), randn(99, rotated).cos()
+    for query, key in (
+        randn(11, 12 * 128).split([8 * 128, 2 * 128, 2 * 128], dim=1)[:2],
+        randn(11, 4, 3, 128).unbind(2)[:2],
+        (randn(8, 11, 128).transpose(0, 1), randn(11, 1, 192)[..., 64:]),
+        (randn(11, 3, 128), None),
+    ):
+        Call("rotary_embedding", positions, query, key, 128, cache, neox).check()
+        Call("rotary_embedding", positions.int(), query, key, 128, cache.float(), neox).check()
+
+
+@smoke
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+def test_cache_layouts(dtype):
+    slots = torch.tensor([5, -1, 47, 0, 16, -7], device="cuda")
+    for caches in (
+        randn(2, 48, 4, 64).to(dtype).unbind(0),
+        randn(3, 2, 16, 4, 64).to(dtype).unbind(1),
+        randn(3, 2, 4, 16, 64).to(dtype).transpose(2, 3).unbind(1),
+        randn(16, 3, 4, 130).to(dtype)[..., 1:129].chunk(2, dim=-1),
+    ):
+        Call("store_kv_cache", *randn(6, 3, 4, 64).unbind(1)[1:], *caches, slots).check()
+        Call("store_kv_cache", randn(6, 64, 4).mT, randn(6, 4, 64), *caches, slots.int()).check()
+
+
+@bounded
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        ("rotary_embedding(at, x, None, 8, x[0])", "a position is outside cos_sin_cache"),
+        ("store_kv_cache(x, x, x.clone(), x.clone(), at)", "a slot is outside the cache"),
+    ],
+    ids=["position", "slot"],
+)
+def test_an_index_out_of_range_stops_the_kernel(call, said):
+    """In another process, because that ends the CUDA context."""
+    setup = "x, at = torch.ones(1, 1, 8, device='cuda'), torch.tensor([1], device='cuda')"
+    code = f"import torch, kbuild_kernels; {setup}; kbuild_kernels.{call}; torch.cuda.synchronize()"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert result.returncode
+    assert said in result.stderr
+
+
+@smoke
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w, at: kernels.rmsnorm(x, w[:-1]), r"weight must have shape \[64\].* BFloat16\[63\]"),
+        (lambda x, w, at: kernels.rmsnorm(x, w.float()), "weight must have the dtype and device of x.* Float"),
+        (lambda x, w, at: kernels.gemma_rmsnorm(x, w.cpu()), "gemma_rmsnorm: weight must .* on cpu"),
+        (lambda x, w, at: kernels.rmsnorm_quant_fp8(x, w, -1.0), "eps must be finite"),
+        (lambda x, w, at: kernels.rmsnorm(x.double(), w.double()), "x must be float16, bfloat16 or float32"),
+        (lambda x, w, at: kernels.gelu_and_mul(x[:, :63]), "gelu_and_mul: .* must be even"),
+        (lambda x, w, at: kernels.fused_add_rmsnorm(x, x[:3].clone(), w), "residual must have the shape of x"),
+        (lambda x, w, at: kernels.fused_add_rmsnorm(x, x, w), "must not share memory"),
+        (lambda x, w, at: kernels.fused_add_rmsnorm(x[1:], x[:-1], w), "must not share memory"),
+        (lambda x, w, at: kernels.fused_add_rmsnorm(x.t(), x.clone(), w), r"x is written in place.*x\.contiguous"),
+        (lambda x, w, at: kernels.fused_add_rmsnorm(x, w.clone().expand(64, 64), w), "residual is written in place"),
+        (lambda x, w, at: kernels.quant_fp8(x, per="row"), "per must be 'tensor', 'token' or 'group', but is 'row'"),
+        (lambda x, w, at: kernels.quant_fp8(x, per="group", group_size=0), "group_size must be positive"),
+        (lambda x, w, at: kernels.quant_int8(x, w.float()), r"scale must have one element, or shape \[64, 1\]"),
+        (lambda x, w, at: kernels.quant_int8(x, torch.ones(1)), "scale must be Float on the device of x"),
+        (lambda x, w, at: kernels.quant_fp4(x[:, :24]), "a multiple of 16"),
+        (lambda x, w, at: kernels.silu_and_mul_quant_fp8(x, per="tensor"), "needs a scale"),
+        (lambda x, w, at: kernels.rotary_embedding(at, x, x, 64, x + 0), "must not share memory"),
+        (lambda x, w, at: kernels.rotary_embedding(at, x.t(), None, 64, x + 0), "query is written in place"),
+        (lambda x, w, at: kernels.rotary_embedding(at[1:], x, None, 64, x + 0), "must have the shape of positions"),
+        (lambda x, w, at: kernels.rotary_embedding(at, x, None, 32, x + 0), "an even size up to head_size"),
+        (lambda x, w, at: kernels.rotary_embedding(at, x, None, 0, x + 0), "head_size must be positive"),
+        (lambda x, w, at: kernels.rotary_embedding(w, x, None, 64, x + 0), "positions must be Long"),
+        (lambda x, w, at: kernels.store_kv_cache(x, x, x, x, at), "key must have the shape of slots"),
+        (lambda x, w, at: kernels.store_kv_cache(*[x[:, None]] * 4, at), "must not share memory"),
+        (lambda x, w, at: kernels.store_kv_cache(*[x[:, None]] * 3, x, at), r"value_cache must be .* \[1, 64\]"),
+        (lambda x, w, at: kernels.store_kv_cache(*[x[:, None]] * 4, at, scales(1)), "is for a float8_e4m3fn cache"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(randn(64, 64), randn(64), torch.arange(64, device="cuda"))
+
+
+@every_case
+def test_more_than_2_to_the_31_elements(case, plenty_of_memory):
+    rows = 2**19 + 64
+    call = ROWWISE[case]((rows,), 4096, BF16, randn)
+    if call.op == "store_kv_cache":
+        call.arguments["slots"] = torch.arange(rows, device="cuda") + 8
+    elif "tensor" in case:
+        call.arguments["x"][-1, -1] = 100
+
+    def end(tensor):
+        """The last 128 tokens' share."""
+        return tensor[-32:] if tensor.dim() == 4 else tensor[-128:] if tensor.shape[:1] == (rows,) else tensor
+
+    before = call.map(lambda tensor: end(tensor).clone())
+    results = [end(each) for each in call.run()]
+    if call.op == "store_kv_cache":
+        results[4] = before.arguments["slots"] = torch.arange(128, device="cuda")
+    before.assert_gives(results)
