@@ -95,7 +95,7 @@ def layer(x, residual, norm, weight, scale, positions, angles, cache):
     kernels.fused_add_rmsnorm(x, residual, norm)
     assert kernels.supports("int8_scaled_mm")
     values, found = kernels.quant_int8(x)
-    q, k, v = kernels.int8_scaled_mm(values, weight.t(), found, scale).unflatten(1, (3, -1, 64)).unbind(1)
+    q, k, v = (each.view(-1, 4, 64) for each in kernels.int8_scaled_mm(values, weight.t(), found, scale).chunk(3, 1))
     kernels.rotary_embedding(positions, q, k, 64, angles)
     kernels.store_kv_cache(k, v, cache[0], cache[1], positions)
     return (*kernels.silu_and_mul_quant_fp8(q.flatten(1), per="group"), x, residual, cache)

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp >= kWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    Feeder<kProduct, kWidth>(maps, gemm, shared, cluster).run();
+    Feeder<kProduct, kWidth>(maps, gemm, shared, cluster, warp == kWarps).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     Multiplier<kProduct, kWidth>(gemm, shared, cluster, warp).run();

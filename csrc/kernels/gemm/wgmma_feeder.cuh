@@ -13,14 +13,21 @@ __device__ inline void load_box_for_both(void* to, const CUtensorMap& map, int r
       : "memory");
 }
 
+// Always the same lane. Unlike a test of its number, this leaves the compiler sure that the warp stays together.
+__device__ inline bool lane_is_chosen() {
+  int chosen;
+  asm volatile("{\n .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p;\n}" : "=r"(chosen));
+  return chosen;
+}
+
 template <Product kProduct, int kWidth>
 class Feeder {
   static constexpr bool kBlockwise = kProduct == Product::kFp8Blockwise;
-  static constexpr int kStages = Shared<kWidth>::kStages, kLent = Shared<kWidth>::kLent;
+  static constexpr int kStages = Shared<kWidth>::kStages, kLent = Shared<kWidth>::kLent, kChunks = 2 * kLent;
 
  public:
-  __device__ Feeder(const Maps& maps, const Gemm& gemm, Shared<kWidth>& shared, int cluster)
-      : maps_(maps), gemm_(gemm), shared_(shared), cluster_(cluster), steps_(ceil_div(gemm.k, kStep)) {}
+  __device__ Feeder(const Maps& maps, const Gemm& gemm, Shared<kWidth>& shared, int cluster, bool copies)
+      : maps_(maps), gemm_(gemm), shared_(shared), cluster_(cluster), steps_(ceil_div(gemm.k, kStep)), copies_(copies) {}
 
   __device__ void run() {
     const TileOrder order(gemm_, kHeight * cluster_, kWidth);
@@ -29,7 +36,11 @@ class Feeder {
       const auto corner = order[tile];
       feed(corner.row + blockIdx.x % cluster_ * kHeight, corner.column, tile + clusters >= order.count());
     }
-    send_results();
+    if (sent_ == 0) {  // No load is left to starve.
+      shared_.ring.empty[lent_.stage].wait(lent_.parity);
+#pragma unroll 1
+      while (sent_ < kChunks) send_chunk();
+    }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 
@@ -47,16 +58,15 @@ class Feeder {
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       if (step % 4 == 0) now = next, next = fetch(row, column, step + 4);
-      if (step == kStages - 1) send_results();  // The ring has come round to the lent stage.
+      if (step == kStages - 1) return_lent_stage();  // The ring has come round to it.
       shared_.ring.await_empty(turn_);
-      if (thread() == 0) load(row, column, step);
+      if (copies_ && lane_is_chosen()) load(row, column, step);
       if (kBlockwise && thread() % 4 == step % 4) put(now);
       hand_over();
+      if (step > kStages + 1 && step % 4 == 0) send_chunk();
     }
 
-    send_results();
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-    __syncwarp();
+    send_the_rest();
     shared_.ring.await_empty(turn_);
     Finish<kWidth>& finish = shared_.finish(turn_.stage);
     if (thread() == 0) finish.corner = {row, column}, finish.last = last;
@@ -67,26 +77,44 @@ class Feeder {
       finish.biases[i * kFeeders + thread()] = own_columns[i].bias;
     }
     fence_for_copy_engine();
-    unsent_ = thread() == 0 && engine_stores(gemm_), lent_ = turn_, corner_ = {row, column};
+    if (copies_ && engine_stores(gemm_)) sent_ = 0, lent_ = turn_, corner_ = {row, column};
     hand_over();
   }
 
-  // Those of the tile before, unless that is done. Returns once the lent stage may be loaded again.
-  __device__ void send_results() {
-    if (!unsent_) return;
-    unsent_ = false;
+  // Of the tile before. The copy engine works in order and the whole GPU stores at once, so loads would starve
+  // behind all the chunks. Only those in the lent stage are urgent.
+  __device__ void send_chunk() {
+    if (sent_ == kChunks) return;
+    if (lane_is_chosen()) {
+      asm volatile(
+          "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+          "cp.async.bulk.commit_group;" ::"l"(&maps_.out),
+          "r"(corner_.column + sent_ * kChunk), "r"(corner_.row), "r"(shared_address(shared_.results(lent_.stage, sent_)))
+          : "memory");
+    }
+    ++sent_;
+  }
+
+  __device__ static void await_sent() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+  // Afterwards both blocks may load into it again.
+  __device__ void return_lent_stage() {
+    if (sent_ > 0) return;
     shared_.ring.empty[lent_.stage].wait(lent_.parity);
 #pragma unroll
-    for (int chunk = 0; chunk < 2 * kLent; ++chunk) {
-      asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&maps_.out),
-                   "r"(corner_.column + chunk * kChunk), "r"(corner_.row),
-                   "r"(shared_address(shared_.results(lent_.stage, chunk)))
-                   : "memory");
-      if ((chunk + 1) % kLent == 0) asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-    }
-    asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-    for (int rank = 0; rank < cluster_; ++rank) shared_.returned.arrive_in_block(rank);
+    for (int chunk = 0; chunk < kLent; ++chunk) send_chunk();
+    await_sent();
+    __syncwarp();
+    if (lane() < cluster_) shared_.returned.arrive_in_block(lane());
     shared_.returned.wait(returns_++ % 2);
+  }
+
+  __device__ void send_the_rest() {
+    return_lent_stage();
+#pragma unroll 1
+    while (sent_ < kChunks) send_chunk();
+    await_sent();
+    __syncwarp();
   }
 
   // Four threads share four rows, and each has one step in four. That reads whole sectors whichever way the
@@ -137,9 +165,10 @@ class Feeder {
   const Gemm& gemm_;
   Shared<kWidth>& shared_;
   const int cluster_, steps_;
+  const bool copies_;  // One warp has the copy engine.
   Turn<kStages> turn_, lent_;
   TileOrder::Corner corner_ = {};
-  bool unsent_ = false;
+  int sent_ = kChunks;
   unsigned returns_ = 0;
 };
 
