@@ -46,10 +46,8 @@ constexpr Code kCode[] = {
 
 // Every other operator runs wherever the library has code.
 constexpr std::pair<std::string_view, std::string_view> kNeeds[] = {
-    {"int8_scaled_mm", "sm_80 (Ampere)"},
-    {"fp8_scaled_mm", "sm_89 (Ada)"},
-    {"fp8_blockwise_scaled_mm", "sm_89 (Ada)"},
-    {"fp4_scaled_mm", "sm_100 (Blackwell)"},
+    {"int8_scaled_mm", "sm_80 (Ampere)"},       {"fp8_scaled_mm", "sm_89 (Ada)"},
+    {"fp8_blockwise_scaled_mm", "sm_89 (Ada)"}, {"fp4_scaled_mm", "sm_100 (Blackwell)"},
     {"quant_fp4", "sm_100 (Blackwell)"},
 };
 
@@ -100,8 +98,9 @@ std::string why_not(std::string_view op, int arch) {
   if (arch == 0) return " has no code in this wheel: install the wheel for that GPU's SM family";
   for (const auto& [name, needs] : kNeeds) {
     if (name != op || code_for(op, arch)) continue;
-    return " cannot run this operator: it runs this wheel's sm_" + std::to_string(arch) + " code, and the operator needs " +
-           std::string(needs) + " or later. kbuild_kernels.supports() tells beforehand";
+    return " cannot run this operator: it runs this wheel's sm_" + std::to_string(arch) +
+           " code, and the operator needs " + std::string(needs) +
+           " or later. kbuild_kernels.supports() tells beforehand";
   }
   return {};
 }

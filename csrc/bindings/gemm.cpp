@@ -109,7 +109,8 @@ class Multiplication {
 
 Tensor fp8_op(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b, const MaybeTensor& bias,
               ScalarType out_dtype, bool fast_accum) {
-  Multiplication product("fp8_scaled_mm", fast_accum ? Product::kFp8Fast : Product::kFp8, ScalarType::Float8_e4m3fn, a, b);
+  Multiplication product("fp8_scaled_mm", fast_accum ? Product::kFp8Fast : Product::kFp8, ScalarType::Float8_e4m3fn, a,
+                         b);
   product.scale_lines(scale_a, scale_b);
   return product.run(bias, out_dtype);
 }

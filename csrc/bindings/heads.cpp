@@ -44,7 +44,8 @@ void rotary_embedding_op(const Tensor& positions, const Tensor& query, const May
     if (tensor.numel() == 0) return Heads{};
     const std::optional<Heads> heads = as_heads(tensor, positions.dim(), head_size);
     call.require(heads && !footprint(*heads).repeats(), name,
-                 " is written in place, so its heads must be dense, evenly spaced and apart: pass ", name, ".contiguous()");
+                 " is written in place, so its heads must be dense, evenly spaced and apart: pass ", name,
+                 ".contiguous()");
     return *heads;
   };
   const Heads queries = heads_of("query", query), keys = key ? heads_of("key", *key) : Heads{};

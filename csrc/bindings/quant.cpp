@@ -23,7 +23,8 @@ class Outputs {
     call.require(per_tensor_ || per == "token" || per == "group", "per must be 'tensor', 'token' or 'group', but is '",
                  per, "'");
     call.require(group_size > 0, "group_size must be positive, but is ", group_size);
-    const int64_t columns = sizes.back(), groups = per == "group" ? columns / group_size + (columns % group_size > 0) : 1;
+    const int64_t columns = sizes.back(),
+                  groups = per == "group" ? columns / group_size + (columns % group_size > 0) : 1;
     const Sizes scale_sizes = per_tensor_ ? Sizes{1} : with_last(sizes, groups);
     values = new_empty(x, sizes, type);
     found = new_empty(x, given ? Sizes{0} : scale_sizes, ScalarType::Float);
@@ -37,8 +38,13 @@ class Outputs {
       torch::stable::fill_(found, FLT_MIN);
     }
     const bool one = scales_.numel() == 1;
-    plan_ = {values.data_ptr(), static_cast<float*>(scales_.data_ptr()), one ? 0 : groups, one ? 0 : 1,
-             groups > 1 && !one ? group_size : columns, given.has_value(), {}};
+    plan_ = {values.data_ptr(),
+             static_cast<float*>(scales_.data_ptr()),
+             one ? 0 : groups,
+             one ? 0 : 1,
+             groups > 1 && !one ? group_size : columns,
+             given.has_value(),
+             {}};
   }
 
   bool empty() const { return values.numel() == 0; }
@@ -90,7 +96,8 @@ Results rmsnorm_quant_fp8_op(const Tensor& x, const Tensor& weight, double eps, 
   Outputs out(call, x, sizes_of(x), ScalarType::Float8_e4m3fn, scale, "token", 1);
   if (out.empty()) return out.results();
   const Tensor input = with_rows(x), dense_weight = with_rows(weight);
-  call.check(rmsnorm_quant_fp8(out.plan(input), *as_rows(input), dense_weight.data_ptr(), eps, call.shape_of(x), call.gpu()));
+  call.check(
+      rmsnorm_quant_fp8(out.plan(input), *as_rows(input), dense_weight.data_ptr(), eps, call.shape_of(x), call.gpu()));
   return out.results();
 }
 
@@ -116,7 +123,8 @@ std::tuple<Tensor, Tensor, Tensor> quant_fp4_op(const Tensor& x, const MaybeTens
 #ifdef HAVE_QUANT_FP4
   if (!out.empty()) {
     const Tensor input = with_rows(x);
-    call.check(quant_fp4(out.plan(input), static_cast<uint8_t*>(blocks.data_ptr()), *as_rows(input), call.shape_of(x), gpu));
+    call.check(
+        quant_fp4(out.plan(input), static_cast<uint8_t*>(blocks.data_ptr()), *as_rows(input), call.shape_of(x), gpu));
   }
 #endif
   return {out.values, blocks, out.found};

@@ -11,7 +11,8 @@ Tensor norm_op(const Tensor& x, const Tensor& weight, double eps) {
   Tensor out = torch::stable::new_empty(x, x.sizes());
   if (out.numel() == 0) return out;
   const Tensor input = with_rows(x), dense_weight = with_rows(weight);
-  call.check(rmsnorm(*as_rows(out), *as_rows(input), dense_weight.data_ptr(), kGemma, eps, call.shape_of(x), call.gpu()));
+  call.check(
+      rmsnorm(*as_rows(out), *as_rows(input), dense_weight.data_ptr(), kGemma, eps, call.shape_of(x), call.gpu()));
   return out;
 }
 

@@ -7,8 +7,7 @@ namespace {
 
 template <typename P, bool kFp8>
 __global__ void __launch_bounds__(Tiles::kThreads)
-    store_kv_kernel(Tiles tiles, Heads key, Heads value, Caches caches, Indices slots, unsigned packs,
-                    int page_bits) {
+    store_kv_kernel(Tiles tiles, Heads key, Heads value, Caches caches, Indices slots, unsigned packs, int page_bits) {
   if (tiles.outside()) return;
   const int64_t token = tiles.row();
   const unsigned column = tiles.column(), head = column / packs, at = column % packs;

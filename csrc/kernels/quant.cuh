@@ -109,8 +109,8 @@ cudaError_t quantize(Quantized out, Source source, Shape shape, Gpu gpu) {
   }
   const int64_t per_row = ceil_div(row_packs, packs), count = shape.rows * per_row;
   if (packs > INT_MAX || count > UINT_MAX - kFewestThreads) return cudaErrorInvalidConfiguration;
-  const Groups groups = {unsigned(count), unsigned(per_row), unsigned(packs), unsigned(row_packs - (per_row - 1) * packs),
-                         row_packs};
+  const Groups groups = {unsigned(count), unsigned(per_row), unsigned(packs),
+                         unsigned(row_packs - (per_row - 1) * packs), row_packs};
   return with_held<typename Source::P, kMostHeld>(count, packs, gpu, [&](Grid grid, auto held) {
     return launch(quant_kernel<Source, Format, decltype(held)::value>, grid, gpu, out, source, groups);
   });

@@ -54,8 +54,9 @@ cudaError_t quant_fp4(Quantized out, uint8_t* blocks, Rows x, Shape shape, Gpu g
   static_assert(fp4::kChunkBytes % kThreads == 0);
   const int64_t chunks = fp4::padded_rows(shape.rows) / fp4::kChunkRows * fp4::chunks_per_row(shape.columns);
   const Grid grid = {chunks * (fp4::kChunkBytes / kThreads), kThreads};
-  return with_pack(shape, {x},
-                   [&](auto pack) { return launch(quant_fp4_kernel<decltype(pack)>, grid, gpu, out, blocks, x, shape); });
+  return with_pack(shape, {x}, [&](auto pack) {
+    return launch(quant_fp4_kernel<decltype(pack)>, grid, gpu, out, blocks, x, shape);
+  });
 }
 
 }  // namespace kbuild_kernels

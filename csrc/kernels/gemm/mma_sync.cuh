@@ -21,10 +21,9 @@ using SmallTile = MmaTile<32, 2, 6>;
 // For FP4, `a_scales` and `b_scales` are those of the 64 columns that one instruction takes.
 template <Product kProduct, typename Sum>
 __device__ void mma(Sum (&sums)[4], const uint32_t (&a)[4], const uint32_t* b, uint32_t a_scales, uint32_t b_scales) {
-#define KB_MMA(instruction, kind, scales)                                                             \
-  asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}" \
-      scales ";"                                                                                      \
-      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                    \
+#define KB_MMA(instruction, kind, scales)                                                                          \
+  asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}" scales ";" \
+      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                                 \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
   if constexpr (kProduct == Product::kInt8) {
     KB_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", "");
@@ -147,7 +146,8 @@ cudaError_t run_mma(const Gemm& gemm, Gpu gpu) {
   auto run = [&](auto tile) {
     using Tile = decltype(tile);
     const int blocks = TileOrder(gemm, Tile::kSide, Tile::kSide).count();
-    return launch(mma_kernel<kProduct, Tile>, {blocks, Tile::kThreads, Tile::kStages * 2 * Tile::kOperandBytes}, gpu, gemm);
+    return launch(mma_kernel<kProduct, Tile>, {blocks, Tile::kThreads, Tile::kStages * 2 * Tile::kOperandBytes}, gpu,
+                  gemm);
   };
   return gemm.m <= kFewRows ? run(SmallTile{}) : run(LargeTile{});
 }

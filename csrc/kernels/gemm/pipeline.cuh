@@ -74,9 +74,11 @@ struct Ring {
 __device__ inline void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 __device__ inline void load_box(void* to, const CUtensorMap& map, int row, int column, Barrier& done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(done.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(done.address())
+      : "memory");
 }
 
 // The common bits of a tensor core's descriptor of shared memory: groups of 8 rows, `group_bytes` apart.

@@ -50,7 +50,8 @@ __device__ inline void multiply_fp8(uint32_t sums, uint64_t a, uint64_t b, int a
 
 // One chunk of FP4 block scales takes four columns.
 __device__ inline void copy_scales(uint32_t to, const uint8_t* chunk) {
-  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(describe_rows(chunk, 8 * 16) | kVersion)
+  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to),
+               "l"(describe_rows(chunk, 8 * 16) | kVersion)
                : "memory");
 }
 
@@ -60,11 +61,13 @@ __device__ inline void copy_scales(uint32_t to, const uint8_t* chunk) {
 #define KB_BLOCK_OF_16 "block16"  // The only spelling that family targets take.
 #endif
 
-__device__ inline void multiply_fp4(uint32_t sums, uint64_t a, uint64_t b, uint32_t a_scales, uint32_t b_scales, int add) {
+__device__ inline void multiply_fp4(uint32_t sums, uint64_t a, uint64_t b, uint32_t a_scales, uint32_t b_scales,
+                                    int add) {
   constexpr uint32_t kBothE2M1 = 1 << 7 | 1 << 10;  // Scales in E4M3 are format 0.
   asm volatile(
       "{\n .reg .pred add;\n setp.ne.b32 add, %6, 0;\n"
-      "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale." KB_BLOCK_OF_16 " [%0], %1, %2, %3, [%4], [%5], add;\n}" ::"r"(sums),
+      "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale." KB_BLOCK_OF_16
+      " [%0], %1, %2, %3, [%4], [%5], add;\n}" ::"r"(sums),
       "l"(a), "l"(b), "r"(kShape | kBothE2M1), "r"(a_scales), "r"(b_scales), "r"(add)
       : "memory");
 }

@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch(maps.a);
     prefetch(maps.b);
     if (engine_stores(gemm)) prefetch(maps.out);
+    shared.filled.init(kWarps);
     shared.returned.init(cluster);
     shared.ring.init(kFeeders / 32, kWarps * cluster);
   }
@@ -68,7 +69,8 @@ cudaError_t run(const Gemm& gemm, Gpu gpu) {
   if (error) return error;
   const int bytes = is_wide ? sizeof(Shared<256>) : sizeof(Shared<128>);
   return launch(is_wide ? wgmma_kernel<kProduct, 256> : wgmma_kernel<kProduct, 128>,
-                {chosen.blocks, kThreads, bytes, static_cast<unsigned>(chosen.cluster)}, gpu, maps, gemm, chosen.cluster);
+                {chosen.blocks, kThreads, bytes, static_cast<unsigned>(chosen.cluster)}, gpu, maps, gemm,
+                chosen.cluster);
 }
 
 }  // namespace

@@ -23,7 +23,9 @@ template <int kWidth>
 struct PerColumn {
   Pack<float, 4> fours[kWidth / 16][4];
 
-  __device__ float& operator[](int column) { return fours[column / 16][column % 8 / 2].values[column / 8 % 2 * 2 + column % 2]; }
+  __device__ float& operator[](int column) {
+    return fours[column / 16][column % 8 / 2].values[column / 8 % 2 * 2 + column % 2];
+  }
 };
 
 template <int kWidth>
@@ -50,10 +52,12 @@ struct alignas(1024) Shared {
   uint8_t out[kWidth * kStep];
   StepScales scales[kStages];
   Ring<kStages> ring;
-  Barrier returned;  // The lent stage, in both blocks of the cluster.
+  Barrier filled, returned;  // The lent stage: with this block's results, and emptied of both blocks'.
 
   __device__ Finish<kWidth>& finish(int stage) { return *reinterpret_cast<Finish<kWidth>*>(a[stage]); }
-  __device__ uint8_t* results(int stage, int chunk) { return (chunk < kLent ? b[stage] : out) + chunk % kLent * kHeight * kStep; }
+  __device__ uint8_t* results(int stage, int chunk) {
+    return (chunk < kLent ? b[stage] : out) + chunk % kLent * kHeight * kStep;
+  }
 };
 
 __device__ inline int lane() { return threadIdx.x % 32; }

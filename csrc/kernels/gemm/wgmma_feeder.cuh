@@ -27,7 +27,12 @@ class Feeder {
 
  public:
   __device__ Feeder(const Maps& maps, const Gemm& gemm, Shared<kWidth>& shared, int cluster, bool copies)
-      : maps_(maps), gemm_(gemm), shared_(shared), cluster_(cluster), steps_(ceil_div(gemm.k, kStep)), copies_(copies) {}
+      : maps_(maps),
+        gemm_(gemm),
+        shared_(shared),
+        cluster_(cluster),
+        steps_(ceil_div(gemm.k, kStep)),
+        copies_(copies) {}
 
   __device__ void run() {
     const TileOrder order(gemm_, kHeight * cluster_, kWidth);
@@ -36,11 +41,7 @@ class Feeder {
       const auto corner = order[tile];
       feed(corner.row + blockIdx.x % cluster_ * kHeight, corner.column, tile + clusters >= order.count());
     }
-    if (sent_ == 0) {  // No load is left to starve.
-      shared_.ring.empty[lent_.stage].wait(lent_.parity);
-#pragma unroll 1
-      while (sent_ < kChunks) send_chunk();
-    }
+    send_the_rest();
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 
@@ -89,7 +90,8 @@ class Feeder {
       asm volatile(
           "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
           "cp.async.bulk.commit_group;" ::"l"(&maps_.out),
-          "r"(corner_.column + sent_ * kChunk), "r"(corner_.row), "r"(shared_address(shared_.results(lent_.stage, sent_)))
+          "r"(corner_.column + sent_ * kChunk), "r"(corner_.row),
+          "r"(shared_address(shared_.results(lent_.stage, sent_)))
           : "memory");
     }
     ++sent_;
@@ -100,7 +102,7 @@ class Feeder {
   // Afterwards both blocks may load into it again.
   __device__ void return_lent_stage() {
     if (sent_ > 0) return;
-    shared_.ring.empty[lent_.stage].wait(lent_.parity);
+    shared_.filled.wait(returns_ % 2);
 #pragma unroll
     for (int chunk = 0; chunk < kLent; ++chunk) send_chunk();
     await_sent();
@@ -110,7 +112,10 @@ class Feeder {
   }
 
   __device__ void send_the_rest() {
-    return_lent_stage();
+    if (sent_ == 0) {  // The ring has not come round, so nothing has waited for the other chunks either.
+      return_lent_stage();
+      shared_.ring.empty[lent_.stage].wait(lent_.parity);
+    }
 #pragma unroll 1
     while (sent_ < kChunks) send_chunk();
     await_sent();
@@ -130,7 +135,8 @@ class Feeder {
     if constexpr (kBlockwise) {
       const int step = min(first + thread() % 4, steps_ - 1);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scales.rows[i] = row_block_scale(gemm_, row + thread() / 32 * 32 + 8 * i + lane() / 4, step);
+      for (int i = 0; i < 4; ++i)
+        scales.rows[i] = row_block_scale(gemm_, row + thread() / 32 * 32 + 8 * i + lane() / 4, step);
       scales.column = column_block_scale(gemm_, column + thread() / 4 % 2 * kStep, step);
     }
     return scales;

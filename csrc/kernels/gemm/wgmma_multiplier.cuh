@@ -9,7 +9,7 @@ namespace kbuild_kernels::hopper {
 template <Product kProduct, int kWidth>
 class Multiplier {
   using Sums = SumOf<kProduct>[kWidth / 2];
-  using Fours = Pack<float, 4>[kWidth / 16];
+  using Fours = Pack<float, 4>[kWidth / 32];
   static constexpr bool kLineScales = kProduct != Product::kFp8Blockwise;
 
  public:
@@ -17,8 +17,8 @@ class Multiplier {
       : gemm_(gemm), shared_(shared), cluster_(cluster), steps_(ceil_div(gemm.k, kStep)), warp_(warp) {}
 
   __device__ void run() {
-    Sums sums = {};
     for (bool last = false; !last; turn_.next()) {
+      Sums sums;  // The first product replaces them. Any value here makes ptxas run the products one by one.
       int unreleased = 0;
       if constexpr (kPromotes<kProduct>) {
         sum_in_steps(sums);
@@ -32,21 +32,17 @@ class Multiplier {
       const float* own = finish.row_scales + warp_ * kWarpRows + lane() / 4;
       const float rows[2] = {kLineScales ? own[0] : 1, kLineScales ? own[8] : 1};
       Fours columns;
-#pragma unroll
-      for (int i = 0; i < kWidth / 16; ++i) columns[i] = kLineScales ? finish.scales.fours[i][lane() % 4] : Pack<float, 4>{{1, 1, 1, 1}};
+      load_scales<0>(columns);
       last = __any_sync(~0u, finish.last);  // A vote tells the compiler that the warp stays together.
+      if constexpr (!kPromotes<kProduct>) await_product<1>(half_of(sums, 0));
+      round<0>(sums, rows, columns);
+      if (lane() == 0) shared_.filled.arrive();
+      load_scales<1>(columns);
       if constexpr (!kPromotes<kProduct>) {
-        await_product(sums);
+        await_product<0>(half_of(sums, 1));
         release(unreleased);
       }
-
-      if (gemm_.bias) {
-        gemm_.bfloat16 ? round<true, true>(sums, rows, columns) : round<false, true>(sums, rows, columns);
-      } else {
-        gemm_.bfloat16 ? round<true, false>(sums, rows, columns) : round<false, false>(sums, rows, columns);
-      }
-      fence_for_copy_engine();
-      __syncwarp();
+      round<1>(sums, rows, columns);
       if (!engine_stores(gemm_)) store(finish.corner);
       release(turn_.stage);
     }
@@ -60,17 +56,30 @@ class Multiplier {
     if (lane() < cluster_) shared_.ring.empty[stage].arrive_in_block(lane());
   }
 
-  // Returns the stage that is still being read.
+  __device__ static auto& half_of(Sums& sums, int half) {
+    return reinterpret_cast<SumOf<kProduct>(&)[2][kWidth / 4]>(sums)[half];
+  }
+
+  // The last step goes in two halves, so that the first is rounded while the second runs. Returns its stage.
   __device__ int start_whole_sum(Sums& sums) {
     int before = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step, turn_.next()) {
+    for (int step = 0; step < steps_ - 1; ++step, turn_.next()) {
       shared_.ring.await_full(turn_);
       start_product(sums, own_rows(), shared_.b[turn_.stage], step > 0);
-      await_all_but_the_last_product();
+      await_products<1>();
       if (step) release(before);
       before = turn_.stage;
     }
+    shared_.ring.await_full(turn_);
+    await_product<0>(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      start_product(half_of(sums, half), own_rows(), shared_.b[turn_.stage] + half * kWidth / 2 * kStep, steps_ > 1);
+      if (half == 0 && steps_ > 1) release(before);
+    }
+    before = turn_.stage;
+    turn_.next();
     return before;
   }
 
@@ -101,16 +110,36 @@ class Multiplier {
     }
   }
 
-  template <bool kBFloat16, bool kBias>
+  template <int kHalf>
+  __device__ void load_scales(Fours& columns) {
+    const auto* fours = shared_.finish(turn_.stage).scales.fours + kHalf * kWidth / 32;
+#pragma unroll
+    for (int i = 0; i < kWidth / 32; ++i)
+      columns[i] = kLineScales ? fours[i][lane() % 4] : Pack<float, 4>{{1, 1, 1, 1}};
+  }
+
+  template <int kHalf>
+  __device__ void round(const Sums& sums, const float (&rows)[2], const Fours& columns) {
+    if (gemm_.bias) {
+      gemm_.bfloat16 ? round<kHalf, true, true>(sums, rows, columns) : round<kHalf, false, true>(sums, rows, columns);
+    } else {
+      gemm_.bfloat16 ? round<kHalf, true, false>(sums, rows, columns) : round<kHalf, false, false>(sums, rows, columns);
+    }
+    fence_for_copy_engine();
+    __syncwarp();
+  }
+
+  template <int kHalf, bool kBFloat16, bool kBias>
   __device__ void round(const Sums& sums, const float (&rows)[2], const Fours& columns) {
 #pragma unroll
-    for (int at = 0; at < kWidth / 16; ++at) {
+    for (int at = kHalf * kWidth / 32; at < (kHalf + 1) * kWidth / 32; ++at) {
       Pack<float, 4> biases;
       if constexpr (kBias) biases = shared_.finish(turn_.stage).biases.fours[at][lane() % 4];
       auto result = [&](int i) {
         const float scaled = sums[8 * at + i] * rows[i / 2 % 2];
         const int column = i / 4 * 2 + i % 2;
-        return kBias ? fmaf(scaled, columns[at].get(column), biases.get(column)) : scaled * columns[at].get(column);
+        return kBias ? fmaf(scaled, columns[at % (kWidth / 32)].get(column), biases.get(column))
+                     : scaled * columns[at % (kWidth / 32)].get(column);
       };
       auto pair = [&](int i) { return rounded_pair(result(2 * i), result(2 * i + 1), kBFloat16); };
       const uint32_t to = swizzled(warp_ * kWarpRows + lane() % 16, at % 4 * 2 + lane() / 16);
@@ -124,7 +153,8 @@ class Multiplier {
 #pragma unroll 1
     for (int at = 0; at < kWidth / kChunk * kWarpRows; ++at) {
       const int chunk = at / kWarpRows, row = warp_ * kWarpRows + at % kWarpRows;
-      const auto* pairs = reinterpret_cast<const uint32_t*>(shared_.results(turn_.stage, chunk) + swizzled(row, lane() / 4));
+      const auto* pairs =
+          reinterpret_cast<const uint32_t*>(shared_.results(turn_.stage, chunk) + swizzled(row, lane() / 4));
       store_pair(gemm_, corner.row + row, corner.column + chunk * kChunk + 2 * lane(), pairs[lane() % 4]);
     }
     __syncwarp();
