@@ -14,7 +14,7 @@ target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 # bindings/dispatch.cpp has the same table.
-set(data_centre_blackwell 100 103 110)
+set(data_centre_blackwell 100 101 103 110)
 set(blackwell ${data_centre_blackwell} 120 121)
 kbuild_sources(_C SM 80 86 87 88 89 ${blackwell} DEFINE HAVE_MMA_INT8 SOURCES kernels/gemm/mma_int8.cu)
 kbuild_sources(_C SM 89 120 121 DEFINE HAVE_MMA_FP8 SOURCES kernels/gemm/mma_fp8.cu)

@@ -92,9 +92,9 @@ class Multiplication {
     Tensor out = torch::stable::new_empty(a_, Sizes{gemm_.m, gemm_.n}, type);
     if (out.numel() == 0) return out;
     if (gemm_.k == 0) return bias ? torch::stable::copy_(out, *bias) : torch::stable::zero_(out);
-    const MaybeTensor dense_bias = bias ? with_rows(*bias) : bias;
+    const Tensor dense_bias = bias ? with_rows(*bias) : out;
     gemm_.out = static_cast<uint16_t*>(out.data_ptr());
-    gemm_.bias = bias ? static_cast<const uint16_t*>(dense_bias->data_ptr()) : nullptr;
+    gemm_.bias = bias ? static_cast<const uint16_t*>(dense_bias.data_ptr()) : nullptr;
     gemm_.bfloat16 = type == ScalarType::BFloat16;
     call_.check(run_gemm(op_, gemm_, gpu));
     return out;

@@ -30,10 +30,6 @@ void rotary_embedding_op(const Tensor& positions, const Tensor& query, const May
   call.require(rotated > 0 && rotated % 2 == 0 && rotated <= head_size,
                "cos_sin_cache must be [positions, an even size up to head_size], but is ", cos_sin_cache);
 
-  auto footprint = [&](Heads heads) {
-    return Footprint(heads.data, query.element_size(), head_size,
-                     {{tokens, heads.token_stride}, {heads.count, heads.head_stride}});
-  };
   auto heads_of = [&](const char* name, const Tensor& tensor) {
     call.require_like_first(name, tensor);
     const int64_t more = tensor.dim() - positions.dim();
@@ -43,16 +39,16 @@ void rotary_embedding_op(const Tensor& positions, const Tensor& query, const May
                  "] or [heads * ", head_size, "], but is ", tensor);
     if (tensor.numel() == 0) return Heads{};
     const std::optional<Heads> heads = as_heads(tensor, positions.dim(), head_size);
-    call.require(heads && !footprint(*heads).repeats(), name,
+    call.require(heads && !Footprint(tensor).repeats(), name,
                  " is written in place, so its heads must be dense, evenly spaced and apart: pass ", name,
                  ".contiguous()");
     return *heads;
   };
   const Heads queries = heads_of("query", query), keys = key ? heads_of("key", *key) : Heads{};
   if (queries.count + keys.count == 0) return;
-  call.require(!queries.count || !keys.count || !footprint(queries).meets(footprint(keys)),
+  call.require(!queries.count || !keys.count || !Footprint(query).meets(Footprint(*key)),
                "query and key must not share memory");
-  const Tensor cache = with_rows(cos_sin_cache);
+  const Tensor cache = with_rows(apart_from(cos_sin_cache, query, key.value_or(query)));
   call.check(rotary_embedding(queries, keys, indices_of(dense_positions, cache.size(0)),
                               {*as_rows(cache), float_cache, is_neox}, {call.dtype(), tokens, rotated}, call.gpu()));
 }
@@ -68,17 +64,12 @@ void store_kv_cache_op(const Tensor& key, const Tensor& value, const Tensor& key
   const int64_t heads = key.size(slots.dim()), size = last_size(key);
   const bool fp8 = key_cache.defined() && key_cache.scalar_type() == ScalarType::Float8_e4m3fn;
 
-  auto footprint = [&](const Tensor& cache) {
-    std::vector<Footprint::Step> steps;
-    for (int64_t i = 0; i < cache.dim() - 1; ++i) steps.push_back({cache.size(i), cache.stride(i)});
-    return Footprint(cache.data_ptr(), cache.element_size(), size, steps);
-  };
   auto cache_of = [&](const char* name, const Tensor& cache, const char* scale_name, const MaybeTensor& scale) {
     call.require_type(name, cache, fp8 ? ScalarType::Float8_e4m3fn : key.scalar_type());
     const int64_t dim = cache.dim();
     call.require((dim == 3 || dim == 4) && cache.size(dim - 2) == heads && last_size(cache) == size, name,
                  " must be [slots] or [pages, page size] and then [", heads, ", ", size, "], but is ", cache);
-    call.require(cache.numel() == 0 || ((size == 1 || cache.stride(dim - 1) == 1) && !footprint(cache).repeats()), name,
+    call.require(cache.numel() == 0 || ((size == 1 || cache.stride(dim - 1) == 1) && !Footprint(cache).repeats()), name,
                  " is written in place, so its heads must be dense and apart");
     if (scale) {
       call.require(fp8, scale_name, " is for a float8_e4m3fn cache, but ", name, " is ", cache);
@@ -95,12 +86,13 @@ void store_kv_cache_op(const Tensor& key, const Tensor& value, const Tensor& key
                key_cache, "), but is ", value_cache);
   if (key.numel() == 0) return;
   call.require(key_cache.numel() > 0, "key_cache has no slots: it is ", key_cache);
-  call.require(!footprint(key_cache).meets(footprint(value_cache)), "key_cache and value_cache must not share memory");
+  call.require(!Footprint(key_cache).meets(Footprint(value_cache)), "key_cache and value_cache must not share memory");
 
   auto with_heads = [&](const Tensor& tensor) {
     return as_heads(tensor, slots.dim(), size) ? tensor : torch::stable::contiguous(tensor);
   };
-  const Tensor k = with_heads(key), v = with_heads(value);
+  const Tensor k = with_heads(apart_from(key, key_cache, value_cache));
+  const Tensor v = with_heads(apart_from(value, key_cache, value_cache));
   call.check(store_kv_cache(*as_heads(k, slots.dim(), size), *as_heads(v, slots.dim(), size),
                             {keys, values, key_cache.size(key_cache.dim() - 3), fp8},
                             indices_of(dense_slots, key_cache.numel() / (heads * size)),

@@ -49,10 +49,11 @@ std::optional<Heads> as_heads(const Tensor& tensor, int64_t leading, int64_t siz
   return Heads{tensor.data_ptr(), *token_stride, split && count > 1 ? tensor.stride(leading) : size, count};
 }
 
-Footprint::Footprint(const void* data, int64_t element_bytes, int64_t size, std::vector<Step> steps)
-    : start_(reinterpret_cast<intptr_t>(data)), bytes_(size * element_bytes) {
-  for (const Step step : steps) {
-    if (step.count > 1) steps_.push_back({step.count, step.stride * element_bytes});
+Footprint::Footprint(const Tensor& tensor)
+    : start_(reinterpret_cast<intptr_t>(tensor.data_ptr())), bytes_(tensor.element_size()) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] > 1) steps_.push_back({sizes[i], strides[i] * bytes_});
   }
   std::sort(steps_.begin(), steps_.end(), [](Step a, Step b) { return a.stride < b.stride; });
 }
@@ -82,6 +83,11 @@ bool Footprint::meets(const Footprint& other) const {
     const int64_t within = distance % step.stride;
     return within >= reach(low, step.stride) && within + reach(high, step.stride) <= step.stride;
   });
+}
+
+Tensor apart_from(const Tensor& input, const Tensor& written, const Tensor& also_written) {
+  const Footprint own(input);
+  return own.meets(Footprint(written)) || own.meets(Footprint(also_written)) ? torch::stable::clone(input) : input;
 }
 
 }  // namespace kbuild_kernels

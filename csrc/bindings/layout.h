@@ -24,21 +24,24 @@ Tensor with_rows(const Tensor& tensor);
 // The first `leading` dimensions count tokens. Then come [heads, size] or [heads * size].
 std::optional<Heads> as_heads(const Tensor& tensor, int64_t leading, int64_t size);
 
-// The elements of a tensor: `size` in a row, and then again at each of `steps`.
+// The bytes of a tensor that is not empty.
 class Footprint {
  public:
-  struct Step {
-    int64_t count, stride;
-  };
-
-  Footprint(const void* data, int64_t element_bytes, int64_t size, std::vector<Step> steps);
+  explicit Footprint(const Tensor& tensor);
   // Both may say so of a layout that is too tangled to tell.
   bool repeats() const;
   bool meets(const Footprint& other) const;
 
  private:
+  struct Step {
+    int64_t count, stride;
+  };
+
   int64_t start_, bytes_;
   std::vector<Step> steps_;  // In bytes, shortest first.
 };
+
+// `input` itself, or a copy where a kernel would write to it through one of the others.
+Tensor apart_from(const Tensor& input, const Tensor& written, const Tensor& also_written);
 
 }  // namespace kbuild_kernels

@@ -23,13 +23,9 @@ void fused_add_rmsnorm_op(const Tensor& x, const Tensor& residual, const Tensor&
   call.require(residual.sizes().equals(x.sizes()), "residual must have the shape of x (", x, "), but is ", residual);
   if (x.numel() == 0) return;
   const Rows x_rows = call.writable_rows("x", x), residual_rows = call.writable_rows("residual", residual);
-  const Shape shape = call.shape_of(x);
-  auto footprint = [&](Rows rows) {
-    return Footprint(rows.data, x.element_size(), shape.columns, {{shape.rows, rows.stride}});
-  };
-  call.require(!footprint(x_rows).meets(footprint(residual_rows)), "x and residual must not share memory");
-  const Tensor dense_weight = with_rows(weight);
-  call.check(fused_add_rmsnorm(x_rows, residual_rows, dense_weight.data_ptr(), eps, shape, call.gpu()));
+  call.require(!Footprint(x).meets(Footprint(residual)), "x and residual must not share memory");
+  const Tensor dense_weight = with_rows(apart_from(weight, x, residual));
+  call.check(fused_add_rmsnorm(x_rows, residual_rows, dense_weight.data_ptr(), eps, call.shape_of(x), call.gpu()));
 }
 
 template <Activation kActivation>

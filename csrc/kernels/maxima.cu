@@ -5,10 +5,16 @@ namespace kbuild_kernels {
 namespace {
 
 constexpr int kInFlight = 4;
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kResident = 2;
+#else
+constexpr int kResident = 1;  // A multiprocessor has 1536 threads.
+#endif
 
 // It goes backwards, so that the next kernel finds its first rows in L2.
 template <typename P>
-__global__ void __launch_bounds__(kMostThreads, 2) maxima_kernel(float* maxima, Rows x, int64_t total, int64_t packs) {
+__global__ void __launch_bounds__(kMostThreads, kResident)
+    maxima_kernel(float* maxima, Rows x, int64_t total, int64_t packs) {
   const int64_t step = static_cast<int64_t>(gridDim.x) * kMostThreads;
   Largest top = {};
   await_inputs();
@@ -34,8 +40,8 @@ cudaError_t find_maxima(Maxima* maxima, Rows x, Shape shape, Gpu gpu) {
   return with_pack(shape, {{x.data, shape.rows == 1 ? 0 : x.stride}}, [&](auto pack) {
     using P = decltype(pack);
     const int64_t packs = shape.columns / P::kSize, total = shape.rows * packs;
-    const int resident = std::min(2 * gpu.multiprocessors, kMostMaxima);
-    maxima->count = std::min<int64_t>(ceil_div<int64_t>(total, kMostThreads), resident);
+    const int most = std::min(2 * gpu.multiprocessors, kMostMaxima);
+    maxima->count = std::min<int64_t>(ceil_div<int64_t>(total, kMostThreads), most);
     return launch(maxima_kernel<P>, {maxima->count, kMostThreads}, gpu, maxima->data, x, total, packs);
   });
 }

@@ -1,6 +1,8 @@
 // NVFP4: 4-bit values, an FP8 scale for every 16 of them, and one float scale over all.
 #include <cuda_fp4.h>
 
+#include <cfloat>
+
 #include "kernels/fp4_layout.h"
 #include "kernels/narrow.cuh"
 #include "kernels/reduce.cuh"
@@ -38,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) quant_fp4_kernel(Quantized out, uint
   blocks[fp4::offset(row, block / fp4::kChunkBlocks, chunks) + block % fp4::kChunkBlocks] = own.__x;
   if (!inside) return;
 
-  const float step = static_cast<float>(own) * scale, factor = step == 0 ? 0 : 1 / step;
+  const float step = static_cast<float>(own) * scale, factor = step == 0 ? 0 : fminf(1 / step, FLT_MAX);
   Pack<uint8_t, fp4::kBlock / 2> bytes;
 #pragma unroll
   for (int i = 0; i < bytes.kSize; ++i) {

@@ -99,6 +99,14 @@ def test_a_long_sum_of_positive_terms_loses_nothing(m):
 
 
 @smoke
+@pytest.mark.parametrize("m", [1, 65])
+def test_int8_sums_are_exact_beyond_what_a_float_holds(m):
+    rising = torch.randint(100, 128, (8192, 4096), dtype=torch.int8, device="cuda")
+    weight, one = torch.cat([rising, -rising.flip(1)], 1), torch.ones(1, device="cuda")
+    assert not kernels.int8_scaled_mm(weight.new_full((m, 8192), 127), weight.t(), one, one).any()
+
+
+@smoke
 def test_the_longest_int8_sum():
     def lowest(op, rows, k):
         return torch.full((rows, k), -128, dtype=torch.int8, device="cuda")

@@ -73,6 +73,20 @@ def test_halves_of_one_buffer_may_be_x_and_residual():
 
 
 @smoke
+def test_an_input_may_lie_in_what_is_written():
+    keys, values = randn(2, 3000, 8, 128)
+    x, residual = randn(2, 3000, 1024)
+    at = torch.arange(2999, device="cuda")
+    for call, compared in (
+        (Call("store_kv_cache", keys[:-1], values[:-1], keys, values, at + 1), slice(2, None)),
+        (Call("fused_add_rmsnorm", x, residual, x[0]), slice(2)),
+        (Call("rotary_embedding", at.flip(0), x[1:], None, 128, x[:, :128]), slice(2)),
+    ):
+        wanted = call.expected()
+        torch.testing.assert_close(call.run()[compared], wanted[compared], rtol=2**-7, atol=1e-3)
+
+
+@smoke
 @every_dtype
 def test_extreme_values(dtype):
     gate = torch.tensor([-6e4, -100, -88, -20, 0, 20, 100, 6e4], dtype=dtype, device="cuda")
@@ -109,6 +123,9 @@ def test_quant_fp4(dtype):
             Call("quant_fp4", randn(rows, columns, dtype=dtype), scale).check()
     Call("quant_fp4", randn(9, 70, dtype=dtype)[:, 1:65]).check()
     Call("quant_fp4", randn(9, 64, dtype=dtype) * 0).check()
+    tiny = torch.zeros(1, 32, device="cuda")
+    tiny[0, 0], tiny[0, 16] = 1e-33, 1e-38
+    assert not kernels.quant_fp4(tiny)[0][0, 9:].any()
 
 
 @smoke

@@ -36,6 +36,15 @@ def test_the_init_project(demo):
     kbuild("verify", "--strict", wheel)
 
 
+MATRIX_INSTRUCTIONS = {
+    "80": {"IMMA"},
+    "89": {"IMMA", "QMMA"},
+    "90a": {"IGMMA", "QGMMA"},
+    "100f": {"IMMA", "UTCQMMA", "UTCOMMA"},
+    "120f": {"IMMA", "QMMA", "OMMA"},
+}
+
+
 @pytest.mark.parametrize(
     ("recipe", "cuda", "sm", "archs"),
     [("kernels", "13.0", "all", ["80", "89", "90a", "100f", "120f"]), ("matrix", "12.8", "90", ["90a"])],
@@ -43,8 +52,14 @@ def test_the_init_project(demo):
 def test_the_kernel_library_as_readelf_and_cuobjdump_see_it(tmp_path, sandboxed, recipe, cuda, sm, archs):
     cell = build(ROOT, "--recipe", f"recipes/{recipe}.toml", "--cuda", cuda, "--locked", "--out", tmp_path, sm=sm)
     manifest, library = manifest_of(cell), read_zip(cell["path"])["kbuild_kernels/_C.so"]
-    dumped = set(re.findall(r"arch = sm_(\w+)", sandboxed("cuobjdump -all -sass a.so | grep 'arch ='", a_so=library)))
-    assert set(manifest["gpu"]["sass"]) == dumped == set(archs)
+    code = sandboxed("cuobjdump -all -sass a.so | grep -oE 'arch = sm_\\w+|[A-Z]+MMA[^;]*'", a_so=library)
+    found = {}
+    for part in code.split("arch = sm_")[1:]:
+        found.setdefault(part.split()[0], set()).update(re.findall(r"(?m)^[A-Z]+MMA", part))
+    assert set(manifest["gpu"]["sass"]) == set(archs)
+    assert found == {arch: MATRIX_INSTRUCTIONS[arch] for arch in archs}
+    # Where ptxas gives up on running Hopper's products side by side, it waits after each and not each fourth.
+    assert 4 * len(re.findall("GMMA.*gsb0", code)) == code.count("GMMA")
     listing = sandboxed("readelf -dSVW a.so", a_so=library)
     assert manifest["libraries"][0]["needed"] == re.findall(r"NEEDED.*\[(.*)\]", listing)
     glibc = max(re.findall(r"Name: GLIBC_([\d.]+)", listing), key=lambda text: list(map(int, text.split("."))))
@@ -53,6 +68,16 @@ def test_the_kernel_library_as_readelf_and_cuobjdump_see_it(tmp_path, sandboxed,
     assert not re.search(r"RPATH|RUNPATH|\.symtab|\.debug|libcuda\.so", listing)
     assert manifest["toolchain"]["tools"]["nvcc"].startswith(cuda)
     kbuild("verify", "--strict", cell["path"])
+
+
+@pytest.mark.parametrize(("family", "arch"), [("ampereonhopper", "80"), ("adaonhopper", "89")])
+def test_the_test_builds_hold_older_code_for_hopper(tmp_path, sandboxed, family, arch):
+    cell = build(ROOT, "--recipe", "recipes/on-hopper.toml", "--locked", "--out", tmp_path, sm=family)
+    assert manifest_of(cell)["gpu"]["sass"] == [arch, "90"]
+    library = read_zip(cell["path"])["kbuild_kernels/_C.so"]
+    code = sandboxed("cuobjdump -arch sm_90 -sass a.so | grep -oE '[A-Z]+MMA|ACQBULK' | sort -u", a_so=library)
+    assert "IMMA" in code
+    assert not re.search("GMMA|ACQBULK", code)
 
 
 def test_the_kernel_librarys_cpu_suite(tmp_path, torch_python):

@@ -40,8 +40,8 @@ def test_the_table_and_the_files_for_several_sms(tmp_path):
 def test_launchers_instantiate_the_templates_of_an_ordinary_file():
     result = kbuild("compile", "csrc/kernels/activation.cu", "--sm=90", "--json", cwd=ROOT)
     names = [kernel["name"] for kernel in result.json["units"][0]["kernels"]]
-    assert len(names) == 6
-    assert all("silu_and_mul_kernel<" in name for name in names)
+    assert len(names) == 21
+    assert all("act_and_mul_kernel<" in name for name in names)
     assert "warning" not in result.stderr
 
 

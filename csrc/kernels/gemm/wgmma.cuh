@@ -10,16 +10,16 @@ namespace kbuild_kernels {
 #define KB_NAMES_8 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define KB_NAMES_16 KB_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define KB_NAMES_32 KB_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define KB_NAMES_64                                                                      \
-  KB_NAMES_32                                                                            \
-      ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-      ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define KB_NAMES_128                                                                                    \
-  KB_NAMES_64                                                                                           \
-      ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"                \
-      ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"                \
-      ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
-      ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define KB_NAMES_64                                                                  \
+  KB_NAMES_32                                                                        \
+  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define KB_NAMES_128                                                                                \
+  KB_NAMES_64                                                                                       \
+  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"                \
+  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"                \
+  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
+  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define KB_SUMS_4(kind, at) kind(sums[at]), kind(sums[at + 1]), kind(sums[at + 2]), kind(sums[at + 3])
 #define KB_SUMS_8(kind, at) KB_SUMS_4(kind, at), KB_SUMS_4(kind, at + 4)
 #define KB_SUMS_16(kind, at) KB_SUMS_8(kind, at), KB_SUMS_8(kind, at + 8)
@@ -63,9 +63,9 @@ __device__ void await_products() {
 __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 __device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-template <int kRunning = 0, typename Sum, int kCount>
+template <typename Sum, int kCount>
 __device__ void await_product(Sum (&sums)[kCount]) {
-  await_products<kRunning>();
+  await_products<0>();
 #pragma unroll
   for (Sum& sum : sums) pin(sum);
 }

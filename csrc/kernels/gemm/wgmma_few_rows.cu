@@ -18,9 +18,17 @@ struct alignas(1024) Shared {
   uint8_t a[kStages][kRows * kStep];
   // Block r finishes rows r, r + splits and so on. This has every block's share of those, padded against
   // bank conflicts.
-  float shares[kRows][kWidth + 4];
+  uint32_t shares[kRows][kWidth + 4];
+  float row_scales[kRows];
   Ring<kStages> ring;
 };
+
+template <typename To, typename From>
+__device__ To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 template <Product kProduct, int kRows>
 __global__ void __launch_bounds__(kThreads)
@@ -60,13 +68,12 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kCount = kRows / 2;
   auto row_of = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
   const Column own_column = column_at<kProduct>(gemm, column + threadIdx.x % kWidth);
-  float sums[kCount] = {}, scales[kCount];  // Sums i and i + 2 share a row, and the compiler drops the copy.
-  SumOf<kProduct> part[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) scales[i] = row_scale<kProduct>(gemm, row_of(i));
+  const float own_row = row_scale<kProduct>(gemm, threadIdx.x % kRows);
+  using Sum = SumOf<kProduct>;
+  Sum sums[kCount] = {}, part[kCount];
 #pragma unroll 1
   for (int step = first; step < end; ++step, turn.next()) {
-    float block_scale = 1;
+    float block_scale, scales[kCount];  // Sums i and i + 2 share a row, and the compiler drops the copy.
     if constexpr (kBlockwise) {
       block_scale = column_block_scale(gemm, column, step);
 #pragma unroll
@@ -77,18 +84,23 @@ __global__ void __launch_bounds__(kThreads)
     await_product(part);
     if (lane == 0) shared.ring.empty[turn.stage].arrive();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += part[i] * (kBlockwise ? scales[i] * block_scale : 1);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kBlockwise) part[i] *= scales[i] * block_scale;
+      sums[i] += part[i];
+    }
   }
 
+  if (threadIdx.x < kRows) shared.row_scales[threadIdx.x] = own_row;
   const int own_rows = kRows >> split_bits;
   cluster_wait();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const int row = row_of(i);
-    const float* to = &shared.shares[rank * own_rows + (row >> split_bits)][warp * 16 + lane / 4 + i / 2 % 2 * 8];
-    const float share = kBlockwise ? sums[i] : sums[i] * scales[i];
+    const uint32_t* to = &shared.shares[rank * own_rows + (row >> split_bits)][warp * 16 + lane / 4 + i / 2 % 2 * 8];
     if (row < gemm.m) {
-      asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(in_block(to, row & (splits - 1))), "f"(share) : "memory");
+      asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(in_block(to, row & (splits - 1))),
+                   "r"(same_bits<uint32_t>(sums[i]))
+                   : "memory");
     }
   }
   cluster_arrive();
@@ -97,10 +109,11 @@ __global__ void __launch_bounds__(kThreads)
   const int at = threadIdx.x % kWidth;
   if (column + at >= gemm.n) return;
   for (int line = threadIdx.x / kWidth; line * splits + rank < gemm.m; line += kMultipliers / kWidth) {
-    float sum = 0;
-    for (int from = 0; from < splits; ++from) sum += shared.shares[from * own_rows + line][at];
-    gemm.out[static_cast<int64_t>(line * splits + rank) * gemm.n + column + at] =
-        rounded_pair(own_column.apply(sum), 0, gemm.bfloat16);
+    const int row = line * splits + rank;
+    Sum sum = 0;
+    for (int from = 0; from < splits; ++from) sum += same_bits<Sum>(shared.shares[from * own_rows + line][at]);
+    gemm.out[static_cast<int64_t>(row) * gemm.n + column + at] =
+        rounded_pair(own_column.apply(sum * shared.row_scales[row]), 0, gemm.bfloat16);
   }
 }
 

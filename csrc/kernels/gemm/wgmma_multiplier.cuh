@@ -17,8 +17,8 @@ class Multiplier {
       : gemm_(gemm), shared_(shared), cluster_(cluster), steps_(ceil_div(gemm.k, kStep)), warp_(warp) {}
 
   __device__ void run() {
+    Sums sums = {};
     for (bool last = false; !last; turn_.next()) {
-      Sums sums;  // The first product replaces them. Any value here makes ptxas run the products one by one.
       int unreleased = 0;
       if constexpr (kPromotes<kProduct>) {
         sum_in_steps(sums);
@@ -26,7 +26,7 @@ class Multiplier {
         unreleased = start_whole_sum(sums);
       }
 
-      // Tensor cores stand idle from the end of the sum to the end of `round`, so the loads come before it.
+      // These loads overlap the last product.
       shared_.ring.await_full(turn_);
       const Finish<kWidth>& finish = shared_.finish(turn_.stage);
       const float* own = finish.row_scales + warp_ * kWarpRows + lane() / 4;
@@ -34,14 +34,13 @@ class Multiplier {
       Fours columns;
       load_scales<0>(columns);
       last = __any_sync(~0u, finish.last);  // A vote tells the compiler that the warp stays together.
-      if constexpr (!kPromotes<kProduct>) await_product<1>(half_of(sums, 0));
+      if constexpr (!kPromotes<kProduct>) {
+        await_product(sums);
+        release(unreleased);
+      }
       round<0>(sums, rows, columns);
       if (lane() == 0) shared_.filled.arrive();
       load_scales<1>(columns);
-      if constexpr (!kPromotes<kProduct>) {
-        await_product<0>(half_of(sums, 1));
-        release(unreleased);
-      }
       round<1>(sums, rows, columns);
       if (!engine_stores(gemm_)) store(finish.corner);
       release(turn_.stage);
@@ -56,30 +55,17 @@ class Multiplier {
     if (lane() < cluster_) shared_.ring.empty[stage].arrive_in_block(lane());
   }
 
-  __device__ static auto& half_of(Sums& sums, int half) {
-    return reinterpret_cast<SumOf<kProduct>(&)[2][kWidth / 4]>(sums)[half];
-  }
-
-  // The last step goes in two halves, so that the first is rounded while the second runs. Returns its stage.
+  // Returns the stage that is still being read.
   __device__ int start_whole_sum(Sums& sums) {
     int before = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps_ - 1; ++step, turn_.next()) {
+    for (int step = 0; step < steps_; ++step, turn_.next()) {
       shared_.ring.await_full(turn_);
       start_product(sums, own_rows(), shared_.b[turn_.stage], step > 0);
       await_products<1>();
       if (step) release(before);
       before = turn_.stage;
     }
-    shared_.ring.await_full(turn_);
-    await_product<0>(sums);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      start_product(half_of(sums, half), own_rows(), shared_.b[turn_.stage] + half * kWidth / 2 * kStep, steps_ > 1);
-      if (half == 0 && steps_ > 1) release(before);
-    }
-    before = turn_.stage;
-    turn_.next();
     return before;
   }
 
