@@ -109,8 +109,9 @@ def layer_arguments(tokens):
 
 
 def test_a_layer_through_inductor_with_any_number_of_tokens():
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    for tokens in (5, 200):
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True)
+    for tokens in (5, 200, 33):  # From the second on, their number is symbolic.
         assert_identical(compiled(*layer_arguments(tokens)), layer(*layer_arguments(tokens)))
 
 

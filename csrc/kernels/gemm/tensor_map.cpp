@@ -16,16 +16,14 @@ cudaError_t encode(CUtensorMap* map, const void* data, uint32_t element, uint64_
   if (!encoder) return cudaErrorCallRequiresNewerDriver;
   const cuuint64_t sizes[] = {columns, rows}, strides[] = {stride * element};
   const cuuint32_t box[] = {kStep / element, box_rows}, every_element[] = {1, 1};
-  auto attempt = [&] {
-    return encoder(map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-                   const_cast<void*>(data), sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = attempt();
   // A new thread has no context until the runtime gives it one.
-  if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT && !cudaGetDevice(&device) && !cudaSetDevice(device)) {
-    result = attempt();
-  }
+  int device = 0;
+  if (const cudaError_t error = cudaGetDevice(&device)) return error;
+  if (const cudaError_t error = cudaSetDevice(device)) return error;
+  const CUresult result =
+      encoder(map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+              const_cast<void*>(data), sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
