@@ -9,7 +9,7 @@ endif()
 
 include(Kbuild)
 
-kbuild_add_extension(_C SOURCES bindings/*.cpp kernels/*.cu kernels/gemm/*.cpp)
+kbuild_add_extension(_C SOURCES bindings/*.cpp kernels/*.cu kernels/ptx/*.cpp)
 target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 

@@ -70,6 +70,16 @@ __device__ P pack_of(Value value) {
   }
 }
 
+__device__ inline uint32_t rounded_pair(float low, float high, bool bfloat16) {
+  uint32_t both;
+  if (bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  }
+  return both;
+}
+
 template <typename P>
 __device__ P* packs_at(void* data, int64_t element) {
   return reinterpret_cast<P*>(static_cast<typename P::Element*>(data) + element);

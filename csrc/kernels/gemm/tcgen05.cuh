@@ -2,7 +2,9 @@
 // where a row is a lane and a sum is a column. The bit fields are those of the PTX manual.
 #pragma once
 
-#include "kernels/gemm/pipeline.cuh"
+#include "kernels/gemm/maps.h"
+#include "kernels/gemm/tile.cuh"
+#include "kernels/ptx/pipeline.cuh"
 
 namespace kbuild_kernels::tcgen05 {
 

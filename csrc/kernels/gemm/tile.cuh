@@ -5,6 +5,7 @@
 
 #include "kernels/gemm/gemm.h"
 #include "kernels/pack.cuh"
+#include "kernels/ptx/shared.cuh"
 
 namespace kbuild_kernels {
 
@@ -14,7 +15,8 @@ using SumOf = std::conditional_t<kProduct == Product::kInt8, int, float>;
 template <Product kProduct>
 constexpr bool kPromotes = kProduct == Product::kFp8 || kProduct == Product::kFp8Blockwise;
 
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// One instruction takes 32 bytes of each row.
+constexpr int kSlices = kStep / 32;
 
 // Where the 16-byte `unit` of a row of kStep bytes lies, so that a column of units is spread over all banks.
 __device__ inline uint32_t swizzled(uint32_t row, uint32_t unit) { return row * kStep + (unit ^ row % 8) * 16; }
@@ -66,16 +68,6 @@ __device__ inline float row_block_scale(const Gemm& gemm, int row, int step) {
 
 __device__ inline float column_block_scale(const Gemm& gemm, int column, int step) {
   return gemm.b.scales[min(column, gemm.n - 1) / kStep * gemm.b.scale_stride + step * gemm.b.scale_step];
-}
-
-__device__ inline uint32_t rounded_pair(float low, float high, bool bfloat16) {
-  uint32_t both;
-  if (bfloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  }
-  return both;
 }
 
 // `column` is even.

@@ -1,4 +1,4 @@
-#include "kernels/gemm/tensor_map.h"
+#include "kernels/ptx/tensor_map.h"
 
 namespace kbuild_kernels {
 namespace {
@@ -10,31 +10,28 @@ auto* find_encoder() {
   return reinterpret_cast<decltype(cuTensorMapEncodeTiled)*>(function);
 }
 
-cudaError_t encode(CUtensorMap* map, const void* data, uint32_t element, uint64_t rows, uint64_t columns,
-                   uint64_t stride, uint32_t box_rows) {
+}  // namespace
+
+cudaError_t map_tensor(CUtensorMap* map, const void* data, int element_bytes, int64_t columns,
+                       std::initializer_list<Dimension> outer, int box_rows) {
   static auto* const encoder = find_encoder();
   if (!encoder) return cudaErrorCallRequiresNewerDriver;
-  const cuuint64_t sizes[] = {columns, rows}, strides[] = {stride * element};
-  const cuuint32_t box[] = {kStep / element, box_rows}, every_element[] = {1, 1};
+  cuuint64_t sizes[5] = {cuuint64_t(columns)}, strides[4] = {};
+  int rank = 1;
+  for (const Dimension dimension : outer) {
+    strides[rank - 1] = dimension.stride * element_bytes;
+    sizes[rank++] = dimension.size;
+  }
+  const cuuint32_t box[] = {128u / element_bytes, cuuint32_t(box_rows), 1, 1, 1}, every_element[] = {1, 1, 1, 1, 1};
   // A new thread has no context until the runtime gives it one.
   int device = 0;
   if (const cudaError_t error = cudaGetDevice(&device)) return error;
   if (const cudaError_t error = cudaSetDevice(device)) return error;
   const CUresult result =
-      encoder(map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+      encoder(map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
               const_cast<void*>(data), sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-}  // namespace
-
-cudaError_t map_operand(CUtensorMap* map, const Operand& operand, int rows, int k, int box_rows) {
-  return encode(map, operand.data, 1, rows, k, operand.stride, box_rows);
-}
-
-cudaError_t map_output(CUtensorMap* map, const Gemm& gemm, int box_rows) {
-  return encode(map, gemm.out, 2, gemm.m, gemm.n, gemm.n, box_rows);
 }
 
 }  // namespace kbuild_kernels

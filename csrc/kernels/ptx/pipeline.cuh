@@ -1,8 +1,8 @@
 // A ring of shared-memory stages that the copy engine fills and tensor cores empty. sm_90 and later.
 #pragma once
 
-#include "kernels/gemm/tensor_map.h"
-#include "kernels/gemm/tile.cuh"
+#include "kernels/ptx/shared.cuh"
+#include "kernels/ptx/tensor_map.h"
 
 namespace kbuild_kernels {
 
@@ -87,7 +87,6 @@ __device__ inline uint64_t describe_rows(const void* rows, uint64_t group_bytes)
 }
 
 // One instruction takes 32 bytes of each row, and descriptors count in 16.
-constexpr int kSlices = kStep / 32;
 constexpr int kSliceUnits = 2;
 
 }  // namespace kbuild_kernels
