@@ -9,16 +9,20 @@ endif()
 
 include(Kbuild)
 
-kbuild_add_extension(_C SOURCES bindings/*.cpp kernels/*.cu kernels/ptx/*.cpp)
+kbuild_add_extension(_C SOURCES bindings/*.cpp kernels/*.cu kernels/ptx/*.cpp
+                     kernels/attention/block_lists.cu kernels/attention/quantize.cu)
 target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 # bindings/dispatch.cpp has the same table.
 set(data_centre_blackwell 100 101 103 110)
 set(blackwell ${data_centre_blackwell} 120 121)
-kbuild_sources(_C SM 80 86 87 88 89 ${blackwell} DEFINE HAVE_MMA_INT8 SOURCES kernels/gemm/mma_int8.cu)
+kbuild_sources(_C SM 80 86 87 88 89 ${blackwell} DEFINE HAVE_MMA
+               SOURCES kernels/gemm/mma_int8.cu kernels/attention/mma_exact.cu)
+kbuild_sources(_C SM 80 86 87 88 DEFINE HAVE_ATTENTION_MMA_HALF SOURCES kernels/attention/mma_half.cu)
+kbuild_sources(_C SM 89 ${blackwell} DEFINE HAVE_ATTENTION_MMA_FP8 SOURCES kernels/attention/mma_fp8.cu)
 kbuild_sources(_C SM 89 120 121 DEFINE HAVE_MMA_FP8 SOURCES kernels/gemm/mma_fp8.cu)
 kbuild_sources(_C SM 120 121 DEFINE HAVE_MMA_FP4 SOURCES kernels/gemm/mma_fp4.cu)
-kbuild_sources(_C SM 90 DEFINE HAVE_WGMMA SOURCES kernels/gemm/wgmma*.cu)
+kbuild_sources(_C SM 90 DEFINE HAVE_WGMMA SOURCES kernels/gemm/wgmma*.cu kernels/attention/wgmma.cu)
 kbuild_sources(_C SM ${data_centre_blackwell} DEFINE HAVE_TCGEN05 SOURCES kernels/gemm/tcgen05.cu)
 kbuild_sources(_C SM ${blackwell} DEFINE HAVE_QUANT_FP4 SOURCES kernels/quant_fp4.cu)

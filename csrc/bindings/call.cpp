@@ -8,12 +8,15 @@ namespace kbuild_kernels {
 
 using torch::headeronly::toString;
 
-Call::Call(const char* op, const Tensor& first, const char* name, std::optional<ScalarType> type)
+Call::Call(const char* op, const Tensor& first, const char* name, std::variant<Floats, ScalarType> types)
     : op_(op), name_(name), first_(first) {
   require(first.defined(), name, " must be a tensor");
   const ScalarType own = first.scalar_type();
-  if (type) {
+  if (const ScalarType* type = std::get_if<ScalarType>(&types)) {
     require(own == *type, name, " must be ", toString(*type), ", but is ", first);
+  } else if (std::get<Floats>(types) == Floats::k16Bits) {
+    require(own == ScalarType::Half || own == ScalarType::BFloat16, name, " must be float16 or bfloat16, but is ",
+            first);
   } else {
     require(own == ScalarType::Half || own == ScalarType::BFloat16 || own == ScalarType::Float, name,
             " must be float16, bfloat16 or float32, but is ", first);

@@ -8,6 +8,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <variant>
 
 #include "bindings/layout.h"
 
@@ -16,11 +17,14 @@ namespace kbuild_kernels {
 using torch::headeronly::ScalarType;
 using MaybeTensor = std::optional<Tensor>;
 
-// One call of an operator. Its first tensor sets the device. That must have `type`, or else be a float
-// tensor, which then sets the dtype too.
+enum class Floats { kAll, k16Bits };
+
+// One call of an operator. Its first tensor sets the device. That must have one given type, or be one of some floats,
+// and then sets the dtype too.
 class Call {
  public:
-  Call(const char* op, const Tensor& first, const char* name = "x", std::optional<ScalarType> type = {});
+  Call(const char* op, const Tensor& first, const char* name = "x",
+       std::variant<Floats, ScalarType> types = Floats::kAll);
 
   template <typename... Parts>
   void require(bool holds, const Parts&... parts) const {

@@ -8,17 +8,29 @@
 namespace kbuild_kernels {
 namespace {
 
+using GemmKernel = cudaError_t (*)(const Gemm&, Gpu);
+using AttentionKernel = cudaError_t (*)(const Attention&, const Allocate&, Gpu);
+
 struct Code {
   std::string_view op;
   int first_arch, last_arch;
-  cudaError_t (*gemm)(const Gemm&, Gpu);
+  std::variant<std::monostate, GemmKernel, AttentionKernel> kernel;
 };
 
 // CMakeLists.txt compiles each kernel for these architectures. An operator of kNeeds runs on no others.
 constexpr Code kCode[] = {
-#ifdef HAVE_MMA_INT8
+#ifdef HAVE_MMA
     {"int8_scaled_mm", 80, 89, gemm_mma_int8},
     {"int8_scaled_mm", 100, 121, gemm_mma_int8},
+    {"block_sparse_attention", 80, 89, block_sparse_attention_mma},
+    {"block_sparse_attention", 100, 121, block_sparse_attention_mma},
+#endif
+#ifdef HAVE_ATTENTION_MMA_HALF
+    {"quantized_attention", 80, 88, quantized_attention_mma_half},
+#endif
+#ifdef HAVE_ATTENTION_MMA_FP8
+    {"quantized_attention", 89, 89, quantized_attention_mma_fp8},
+    {"quantized_attention", 100, 121, quantized_attention_mma_fp8},
 #endif
 #ifdef HAVE_MMA_FP8
     {"fp8_scaled_mm", 89, 89, gemm_mma_fp8},
@@ -33,6 +45,8 @@ constexpr Code kCode[] = {
     {"int8_scaled_mm", 90, 90, gemm_wgmma},
     {"fp8_scaled_mm", 90, 90, gemm_wgmma},
     {"fp8_blockwise_scaled_mm", 90, 90, gemm_wgmma},
+    {"quantized_attention", 90, 90, quantized_attention_wgmma},
+    {"block_sparse_attention", 90, 90, block_sparse_attention_wgmma},
 #endif
 #ifdef HAVE_TCGEN05
     {"fp8_scaled_mm", 100, 110, gemm_tcgen05},
@@ -40,15 +54,16 @@ constexpr Code kCode[] = {
     {"fp4_scaled_mm", 100, 110, gemm_tcgen05},
 #endif
 #ifdef HAVE_QUANT_FP4
-    {"quant_fp4", 100, 121, nullptr},
+    {"quant_fp4", 100, 121, {}},
 #endif
 };
 
 // Every other operator runs wherever the library has code.
 constexpr std::pair<std::string_view, std::string_view> kNeeds[] = {
-    {"int8_scaled_mm", "sm_80 (Ampere)"},       {"fp8_scaled_mm", "sm_89 (Ada)"},
-    {"fp8_blockwise_scaled_mm", "sm_89 (Ada)"}, {"fp4_scaled_mm", "sm_100 (Blackwell)"},
-    {"quant_fp4", "sm_100 (Blackwell)"},
+    {"int8_scaled_mm", "sm_80 (Ampere)"},         {"fp8_scaled_mm", "sm_89 (Ada)"},
+    {"fp8_blockwise_scaled_mm", "sm_89 (Ada)"},   {"fp4_scaled_mm", "sm_100 (Blackwell)"},
+    {"quant_fp4", "sm_100 (Blackwell)"},          {"quantized_attention", "sm_80 (Ampere)"},
+    {"block_sparse_attention", "sm_80 (Ampere)"},
 };
 
 const Code* code_for(std::string_view op, int arch) {
@@ -105,7 +120,13 @@ std::string why_not(std::string_view op, int arch) {
   return {};
 }
 
-cudaError_t run_gemm(std::string_view op, const Gemm& gemm, Gpu gpu) { return code_for(op, gpu.arch)->gemm(gemm, gpu); }
+cudaError_t run_gemm(std::string_view op, const Gemm& gemm, Gpu gpu) {
+  return std::get<GemmKernel>(code_for(op, gpu.arch)->kernel)(gemm, gpu);
+}
+
+cudaError_t run_attention(std::string_view op, const Attention& attention, const Allocate& allocate, Gpu gpu) {
+  return std::get<AttentionKernel>(code_for(op, gpu.arch)->kernel)(attention, allocate, gpu);
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(kbuild_kernels, m) { m.def("supports(str op, int device) -> bool"); }
 

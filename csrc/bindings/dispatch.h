@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/attention/attention.h"
 #include "kernels/gemm/gemm.h"
 
 namespace kbuild_kernels {
@@ -17,5 +18,6 @@ std::string why_not(std::string_view op, int arch);
 
 // Only where `why_not` has nothing to say.
 cudaError_t run_gemm(std::string_view op, const Gemm& gemm, Gpu gpu);
+cudaError_t run_attention(std::string_view op, const Attention& attention, const Allocate& allocate, Gpu gpu);
 
 }  // namespace kbuild_kernels

@@ -61,6 +61,8 @@ class Call:
     def assert_gives(self, results):
         wanted = self.expected()
         assert [(each.shape, each.dtype) for each in results] == [(each.shape, each.dtype) for each in wanted]
+        if "attention" in self.op:
+            return self.assert_attends(results, wanted)
         if "quant" in self.op:
             torch.testing.assert_close(results[-1], wanted[-1], rtol=2e-5, atol=0, equal_nan=True)
             return self.assert_fp4(results, wanted) if "fp4" in self.op else self.assert_rounded(*results)
@@ -77,6 +79,17 @@ class Call:
             share = 3e-2 if self.arguments.get("fast_accum") else 3e-3 if "fp8" in self.op else 1e-5
             return share * want.double().square().mean().sqrt().item()
         return 1e-5 if self.op in ("gelu_and_mul", "rotary_embedding") else 1e-6
+
+    def assert_attends(self, results, wanted):
+        """Row by row, so that a single wrong one shows. In 8 bits a row is off by about 4%."""
+        got, want = results[0].double(), wanted[0].double()
+        share = 0.12 if "quantized" in self.op else 2 * TOLERANCE[wanted[0].dtype]
+        error, size = (got - want).norm(dim=-1), want.norm(dim=-1)
+        assert (right := error <= share * size).all(), (
+            f"off by {(error / size)[~right][:5]} at {(~right).nonzero()[:5]}"
+        )
+        assert error.norm() <= share / 2 * size.norm()
+        torch.testing.assert_close(results[1:], wanted[1:], rtol=0, atol=0.08)
 
     def assert_rounded(self, values, scale):
         """A value may round either way only within 1e-4 of a tie."""
@@ -149,6 +162,26 @@ def product(mode, m, n, k, dtype=torch.bfloat16, bias=True, make=operand, scale=
     return Call(op, make(op, m, k), make(op, n, k).t(), *both, last, out_dtype=dtype, **options)
 
 
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def some_blocks(queries, keys, *leading, share=0.6):
+    return torch.rand(*leading, -(-queries // 128), -(-keys // 128), device="cuda") < share
+
+
+def attention(op, queries, keys, size=128, dtype=torch.bfloat16, heads=(2, 4, 2), make=normal, **options):
+    """`heads` is the batch, the heads of q, and those of k."""
+    shapes = ((heads[1], queries), (heads[2], keys), (heads[2], keys))
+    order = -1 if options.get("layout") == "NHD" else 1
+    if op == "block_sparse_attention":
+        options.setdefault("block_mask", some_blocks(queries, keys, *heads[:2]))
+    else:
+        options.setdefault("return_lse", True)
+    return Call(op, *(make(heads[0], *shape[::order], size, dtype=dtype) for shape in shapes), **options)
+
+
+ATTENTIONS = ("quantized_attention", "block_sparse_attention")
 PRODUCTS = ("fp8", "fp8-fast", "fp8_blockwise", "int8", "fp4")
 _WAYS = [(per, static) for per in ("tensor", "token", "group") for static in (False, True)]
 _QUANTIZED = {
@@ -172,4 +205,5 @@ EVERY = {
     **{name: partial(case, (16,), 1024, torch.bfloat16, randn) for name, case in ROWWISE.items()},
     **{f"{mode}-{m}": partial(product, mode, m, 264, 1040) for mode in PRODUCTS for m in (16, 200)},
     "quant_fp4": lambda: Call("quant_fp4", randn(16, 1024)),
+    **{op: partial(attention, op, 300, 400, causal=True) for op in ATTENTIONS},
 }

@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import kbuild_kernels as kernels
 import pytest
@@ -65,3 +66,32 @@ def test_the_fp4_reference_rounds_ties_to_even_and_tiles_its_scales():
     assert values[161, 40] == 0x07
     # The fourth chunk, row 1 of its 32, the second of that row's four, and the second scale.
     assert blocks.float().flatten().nonzero().tolist() == [[3 * 512 + 1 * 16 + 1 * 4 + 1]]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_attention_references_agree_with_torch(causal):
+    q, k, v = torch.randn(2, 4, 150, 64), torch.randn(2, 2, 300, 64), torch.randn(2, 2, 300, 64)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, enable_gqa=True)
+    torch.testing.assert_close(reference.quantized_attention(q, k, v, causal=causal), attend(is_causal=causal))
+    mask = torch.tensor([[1, 0, 1], [0, 1, 1]], dtype=torch.bool)
+    tokens = mask.repeat_interleave(128, 0).repeat_interleave(128, 1)[:150, :300]
+    wanted = attend(tokens.tril() if causal else tokens)
+    torch.testing.assert_close(reference.block_sparse_attention(q, k, v, mask, causal=causal), wanted)
+
+
+def test_the_streaming_mask():
+    mask = kernels.streaming_mask(513, 768, sink_blocks=1, local_blocks=2, device="cpu")
+    drawn = ["".join(".#"[kept] for kept in row) for row in mask.tolist()]
+    assert drawn == ["##....", "###...", "####..", "#.###.", "#..###"]
+    for count in (-1, 1.5):
+        with pytest.raises(ValueError, match="local_blocks must be a whole number and not negative"):
+            kernels.streaming_mask(513, sink_blocks=1, local_blocks=count, device="cpu")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attention_has_shapes_for_a_backward_pass_that_it_refuses(compiled):
+    q, k = (torch.empty(2, 9, heads, 64, device="meta", requires_grad=True) for heads in (4, 2))
+    attend = partial(kernels.quantized_attention, layout="NHD", return_lse=True)
+    out, lse = (torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend)(q, k, k)
+    assert (out.shape, lse.shape) == (q.shape, (2, 4, 9))
+    assert [each.shape for each in torch.autograd.grad(lse.sum(), (q, k))] == [q.shape, k.shape]

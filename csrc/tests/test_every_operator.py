@@ -48,7 +48,7 @@ def test_runs_on_the_inputs_device(case):
 
 
 @smoke
-@pytest.mark.parametrize("case", ["rmsnorm", "int8-16", "int8-200"])
+@pytest.mark.parametrize("case", ["rmsnorm", "int8-16", "int8-200", "block_sparse_attention"])
 def test_runs_in_a_new_thread(case):
     call = EVERY[case]()
     call.run()  # Leaves memory with the allocator, so that nothing gives the thread a context first.

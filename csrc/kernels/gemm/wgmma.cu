@@ -16,9 +16,7 @@ template <Product kProduct, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
     wgmma_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Gemm gemm, int cluster) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  // After a shuffle the compiler knows that a warp agrees on a value, and keeps it. It would otherwise ask the
-  // hardware for this address again in every step.
-  auto& shared = *static_cast<Shared<kWidth>*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
+  auto& shared = kept_address<Shared<kWidth>>(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
     prefetch(maps.a);

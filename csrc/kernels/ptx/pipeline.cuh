@@ -81,6 +81,22 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, int row, int c
       : "memory");
 }
 
+__device__ inline void load_box(void* to, const CUtensorMap& map, int batch, int head, int row, int column,
+                                Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(done.address())
+      : "memory");
+}
+
+__device__ inline void load_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(done.address())
+               : "memory");
+}
+
 // The common bits of a tensor core's descriptor of shared memory: groups of 8 rows, `group_bytes` apart.
 __device__ inline uint64_t describe_rows(const void* rows, uint64_t group_bytes) {
   return (shared_address(rows) & 0x3FFFF) >> 4 | (group_bytes >> 4) << 32;

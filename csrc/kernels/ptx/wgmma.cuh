@@ -2,6 +2,7 @@
 // Thread t of warp w holds sums[4j + i] at row 16w + t / 4 + 8 (i / 2), column 8j + 2 (t % 4) + i % 2.
 #pragma once
 
+#include "kernels/ptx/format.h"
 #include "kernels/ptx/pipeline.cuh"
 
 namespace kbuild_kernels {
@@ -42,6 +43,33 @@ KB_WGMMA(64, 32)
 KB_WGMMA(128, 64)
 KB_WGMMA(256, 128)
 
+// The same with the 64 rows in registers, as `mma` has them. `b` moves on by `units` of 16 bytes. With kColumns, its
+// 16-bit matrix is taken transposed.
+template <Format kFormat, bool kColumns, typename Sum, int kCount>
+__device__ void wgmma_held(Sum (&sums)[kCount], const uint32_t* a, uint64_t b, uint32_t units, int add) {
+  uint32_t low = uint32_t(b) + units, high = b >> 32;
+#define KB_HELD_OF(kind, shape, count, a_names, tail)                                                    \
+  asm volatile(                                                                                          \
+      "{\n .reg .pred add;\n .reg .b64 b;\n setp.ne.b32 add, %2, 0;\n mov.b64 b, {%0, %1};\n"            \
+      "wgmma.mma_async.sync.aligned." shape " {" KB_NAMES_##count "}, {" a_names "}, b, add" tail ";\n}" \
+      : "+r"(low), "+r"(high), "+r"(add), KB_SUMS_##count(kind, 0)                                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define KB_HELD(format, columns, kind, types, tail)                                 \
+  if constexpr (kFormat == Format::format && kColumns == columns && kCount == 32) { \
+    KB_HELD_OF(kind, "m64n64" types, 32, "%35, %36, %37, %38", tail);               \
+  } else if constexpr (kFormat == Format::format && kColumns == columns) {          \
+    KB_HELD_OF(kind, "m64n128" types, 64, "%67, %68, %69, %70", tail);              \
+  }
+  static_assert((kCount == 32 || kCount == 64) &&
+                (kFormat <= Format::kBFloat16 || (kFormat <= Format::kFp8 && !kColumns)));
+  KB_HELD(kHalf, false, "+f", "k16.f32.f16.f16", ", 1, 1, 0");
+  KB_HELD(kHalf, true, "+f", "k16.f32.f16.f16", ", 1, 1, 1");
+  KB_HELD(kBFloat16, false, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0");
+  KB_HELD(kBFloat16, true, "+f", "k16.f32.bf16.bf16", ", 1, 1, 1");
+  KB_HELD(kInt8, false, "+r", "k32.s32.s8.s8", "");
+  KB_HELD(kFp8, false, "+f", "k32.f32.e4m3.e4m3", ", 1, 1");
+}
+
 // Around the instructions of one product.
 __device__ inline void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -62,9 +90,9 @@ __device__ void await_products() {
 __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 __device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-template <typename Sum, int kCount>
+template <int kRunning = 0, typename Sum, int kCount>
 __device__ void await_product(Sum (&sums)[kCount]) {
-  await_products<0>();
+  await_products<kRunning>();
 #pragma unroll
   for (Sum& sum : sums) pin(sum);
 }

@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from . import _shapes
+from . import _backward, _shapes
 from ._kbuild_guard import load_library
+from ._masks import streaming_mask
 
 OPERATORS = (
     "rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm",
@@ -17,14 +18,16 @@ OPERATORS = (
     "rotary_embedding", "store_kv_cache",
     "quant_fp8", "quant_int8", "quant_fp4", "rmsnorm_quant_fp8", "silu_and_mul_quant_fp8",
     "fp8_scaled_mm", "int8_scaled_mm", "fp8_blockwise_scaled_mm", "fp4_scaled_mm",
+    "quantized_attention", "block_sparse_attention",
 )  # fmt: skip
 
-__all__ = ["OPERATORS", "supports", *OPERATORS]
+__all__ = ["OPERATORS", "streaming_mask", "supports", *OPERATORS]
 
 Per = Literal["tensor", "token", "group"]
 
 load_library("_C")
 _shapes.register()
+_backward.register()
 _ops = torch.ops.kbuild_kernels
 
 
@@ -179,3 +182,25 @@ def fp4_scaled_mm(
 ) -> Tensor:
     """As fp8_scaled_mm, for what quant_fp4 returns. Only the values of `b` are transposed, not its blocks."""
     return _ops.fp4_scaled_mm.default(a, b, blocks_a, blocks_b, scale_a, scale_b, bias, out_dtype)
+
+
+def quantized_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    layout: Literal["HND", "NHD"] = "HND",
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """scaled_dot_product_attention in 8 bits. With `return_lse`, also each query's log of the sum of exp(score)."""
+    out, lse = _ops.quantized_attention.default(q, k, v, causal, scale, layout, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def block_sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor, *, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """Exact attention over the blocks of 128 queries by 128 keys that the mask keeps. A query with none gets zeros."""
+    return _ops.block_sparse_attention.default(q, k, v, block_mask, causal, scale)

@@ -37,9 +37,16 @@ def _product(a: Tensor, b: Tensor, *others: object) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
 
 
+def _attended(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, layout: str, return_lse: bool
+) -> tuple[Tensor, Tensor]:
+    rows = q.transpose(1, 2 if layout == "NHD" else 1).shape[:3]
+    return _same(q), q.new_empty(rows if return_lse else (0,), dtype=torch.float32)
+
+
 def register() -> None:
     shapes: dict[str, Callable[..., object]] = {
-        **dict.fromkeys(("rmsnorm", "gemma_rmsnorm"), _same),
+        **dict.fromkeys(("rmsnorm", "gemma_rmsnorm", "block_sparse_attention"), _same),
         **dict.fromkeys(("fused_add_rmsnorm", "rotary_embedding", "store_kv_cache"), _in_place),
         **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), _gated),
         **dict.fromkeys(("fp8_scaled_mm", "int8_scaled_mm", "fp8_blockwise_scaled_mm", "fp4_scaled_mm"), _product),
@@ -48,6 +55,8 @@ def register() -> None:
         "quant_fp4": _fp4,
         "rmsnorm_quant_fp8": lambda x, weight, eps, scale: _quantized(_FP8, x, scale, "token", 1),
         "silu_and_mul_quant_fp8": lambda x, *others: _quantized(_FP8, _gated(x), *others),
+        "quantized_attention": _attended,
+        "refuse_backward": lambda gradient, like, op: _same(like),
     }
     for name, shape in shapes.items():
         torch.library.register_fake(f"kbuild_kernels::{name}", shape)

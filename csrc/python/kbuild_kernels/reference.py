@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ._masks import BLOCK
+
 _FP8 = torch.float8_e4m3fn
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -202,3 +204,46 @@ def fp4_scaled_mm(
 ) -> Tensor:
     wide_a, wide_b = fp4_values(a, blocks_a), fp4_values(b.t(), blocks_b).t()
     return int8_scaled_mm(wide_a, wide_b, scale_a, scale_b, bias, out_dtype=out_dtype)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor | None, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Some queries at a time, because all the scores of a long sequence would not fit."""
+    (batches, heads, queries, size), keys = q.shape, k.shape[2]
+    k, v = (each.double().repeat_interleave(heads // max(k.shape[1], 1), 1) for each in (k, v))
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+    columns = torch.arange(keys, device=q.device)
+    for rows in torch.arange(queries, device=q.device).split(max(2**26 // max(batches * heads * keys, 1), 1)):
+        scores = q[:, :, rows].double() @ k.mT * (size**-0.5 if scale is None else scale)
+        if causal:
+            scores.masked_fill_(columns > rows[:, None], -torch.inf)
+        if block_mask is not None:
+            scores.masked_fill_(~block_mask[..., rows[:, None] // BLOCK, columns // BLOCK], -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        out[:, :, rows] = ((scores - total).exp().masked_fill(total == -torch.inf, 0) @ v).to(q.dtype)
+        lse[:, :, rows] = total[..., 0].float()
+    return out, lse
+
+
+def quantized_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    layout: str = "HND",
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """What the operator approximates: nothing is quantized here."""
+    heads = {"HND": 1, "NHD": 2}[layout]
+    out, lse = _attention(q.transpose(1, heads), k.transpose(1, heads), v.transpose(1, heads), None, causal, scale)
+    out = out.transpose(1, heads).contiguous()
+    return (out, lse) if return_lse else out
+
+
+def block_sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor, *, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    return _attention(q, k, v, block_mask, causal, scale)[0]

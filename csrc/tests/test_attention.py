@@ -1,0 +1,270 @@
+import kbuild_kernels as kernels
+import pytest
+import torch
+from calls import ATTENTIONS, Call, attention, normal, poisoned, some_blocks
+from kbuild_kernels import reference
+from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
+
+smoke, bounded = pytest.mark.smoke, pytest.mark.bounded
+both = pytest.mark.parametrize("op", ATTENTIONS)
+causal_or_not = pytest.mark.parametrize("causal", [False, True])
+every_size = pytest.mark.parametrize("size", [64, 128])
+every_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+QUANTIZED, SPARSE = ATTENTIONS
+
+
+def cosine(one, other):
+    return cosine_similarity(one.double().flatten(), other.double().flatten(), dim=0, eps=1e-100).item()
+
+
+@smoke
+@both
+@causal_or_not
+@every_size
+@every_dtype
+def test_every_kernel(op, causal, size, dtype):
+    attention(op, 777, 901, size, dtype, causal=causal).check()
+
+
+@bounded
+@both
+@causal_or_not
+@every_size
+@pytest.mark.parametrize("queries", [1, 63, 128, 129, 1100])
+def test_any_lengths(op, causal, size, queries):
+    for keys in (1, 2, 9, 127, 128, 129, 256, 1283):
+        attention(op, queries, keys, size, causal=causal).check()
+
+
+@smoke
+@both
+@pytest.mark.parametrize("heads", [(1, 1, 1), (1, 6, 1), (3, 6, 2), (7, 45, 9)])
+def test_grouped_heads_and_more_work_than_multiprocessors(op, heads):
+    attention(op, 260, 300, heads=heads, causal=True).check()
+
+
+@bounded
+@both
+def test_heads_that_do_not_all_fit_in_l2(op):
+    attention(op, 200, 9000, heads=(2, 10, 5)).check()
+
+
+@smoke
+@every_size
+def test_tokens_before_heads(size):
+    attention(QUANTIZED, 150, 333, size, layout="NHD", causal=True).check()
+    attention(QUANTIZED, 150, 333, size, layout="NHD", return_lse=False).check()
+
+
+@smoke
+@both
+@causal_or_not
+@pytest.mark.parametrize("scale", [0, 0.02, -0.07])
+def test_any_scale(op, causal, scale):
+    attention(op, 300, 300, causal=causal, scale=scale).check()
+
+
+def beside_nan(*shape, dtype):
+    whole = torch.full([size + 8 for size in shape], torch.nan, dtype=dtype, device="cuda")
+    return whole[tuple(slice(size) for size in shape)].normal_()
+
+
+LAYOUTS = {
+    "beside NaN": beside_nan,
+    "one projection": lambda b, h, n, d, dtype: normal(b, n, 3, h, d, dtype=dtype)[:, :, 1].transpose(1, 2),
+    "unaligned": lambda *shape, dtype: normal(torch.Size(shape).numel() + 1, dtype=dtype)[1:].view(shape),
+    "odd rows": lambda b, h, n, d, dtype: normal(b, h, n, d + 1, dtype=dtype)[..., :d],
+    "transposed": lambda b, h, n, d, dtype: normal(b, h, d, n, dtype=dtype).mT,
+    "one batch": lambda b, h, n, d, dtype: normal(1, h, n, d, dtype=dtype).expand(b, h, n, d),
+    "one head": lambda b, h, n, d, dtype: normal(b, 1, n, d, dtype=dtype).expand(b, h, n, d),
+    "one token": lambda b, h, n, d, dtype: normal(b, h, 1, d, dtype=dtype).expand(b, h, n, d),
+}
+
+
+@smoke
+@both
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(op, layout):
+    attention(op, 200, 300, make=LAYOUTS[layout]).check()
+
+
+@smoke
+@both
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"), [(0, 5, (2, 4, 2)), (5, 0, (2, 4, 2)), (5, 5, (0, 4, 2)), (5, 5, (2, 0, 0))]
+)
+def test_empty_tensors(op, queries, keys, heads):
+    attention(op, queries, keys, heads=heads).check()
+
+
+@bounded
+@both
+@causal_or_not
+@every_size
+def test_every_repeat_gives_the_same_bits(op, causal, size):
+    call = attention(op, 3000, 3000, size, heads=(2, 12, 4), causal=causal)
+    first, graph = call.run(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Here each kernel starts before the last has ended, and reuses its memory.
+        repeats = [call.run() for _ in range(3)]
+    for _ in range(10):
+        graph.replay()
+        assert all(torch.equal(*pair) for again in repeats for pair in zip(again, first, strict=True))
+
+
+@both
+@pytest.mark.usefixtures("plenty_of_memory")
+def test_more_than_2_to_the_31_elements(op):
+    x = normal(2100, 32, 255, 128)
+    options = {"block_mask": some_blocks(255, 255, share=1)} if op == SPARSE else {}
+    out = poisoned(getattr(kernels, op), x, x, x, scale=0.01, **options)
+    for part in (slice(2), slice(-2, None)):
+        Call(op, x[part], x[part], x[part], scale=0.01, **options).assert_gives([out[part]])
+
+
+@bounded
+@causal_or_not
+@every_size
+@every_dtype
+@pytest.mark.parametrize("offsets", [0, 30])
+@pytest.mark.parametrize("tokens", [1000, 32768])
+def test_quantized_accuracy(causal, size, dtype, offsets, tokens):
+    q, k, v = (normal(1, 1, tokens, size, dtype=dtype) for _ in range(3))
+    k += offsets * normal(size, dtype=dtype)
+    got, lse = kernels.quantized_attention(q, k, v, causal=causal, return_lse=True)
+    want, wanted_lse = reference.quantized_attention(q.float(), k.float(), v.float(), causal=causal, return_lse=True)
+    assert cosine(got, want) >= 0.998
+    assert cosine(got[:, :, -100:], want[:, :, -100:]) >= 0.998  # A causal mask makes these the smallest.
+    torch.testing.assert_close(lse, wanted_lse, rtol=0, atol=0.08)
+
+
+@smoke
+@pytest.mark.parametrize("sink", [0, -1])
+def test_many_small_weights_beside_a_sink_still_count(sink):
+    """Each is under e^-14 of the sink's, which FP8 would round to 0."""
+    q, k, v = normal(1, 1, 64, 128) / 4, normal(1, 1, 4096, 128), normal(1, 1, 4096, 128) + 1
+    q[..., 0], k[..., 0] = 16, 0
+    k[..., sink, 0], v[..., sink, :] = 11, 0
+    got, want = (each.quantized_attention(q, k, v).double() for each in (kernels, reference))
+    assert (got - want).norm() < 0.1 * want.norm()
+
+
+@smoke
+@every_dtype
+def test_each_channel_of_the_values_has_its_own_scale(dtype):
+    call = attention(QUANTIZED, 300, 300, dtype=dtype, return_lse=False)
+    sizes = torch.logspace(-3, 4 if dtype == torch.float16 else 20, 128, device="cuda")
+    call.arguments["v"] *= sizes
+    assert cosine(call.run()[0] / sizes, call.expected()[0] / sizes) >= 0.998
+
+
+@smoke
+@both
+def test_a_nan_reaches_the_results_that_depend_on_it(op):
+    options = {"block_mask": some_blocks(300, 300, share=1)} if op == SPARSE else {}
+    call = attention(op, 300, 300, heads=(1, 4, 4), **options)
+    for head, name in enumerate("qkv"):
+        call.arguments[name][0, head, 140, 7] = torch.nan
+    assert torch.equal(call.run()[0].isnan(), call.expected()[0].isnan())
+
+
+@bounded
+@causal_or_not
+@every_size
+@every_dtype
+@pytest.mark.parametrize("spread", [1, 8])
+def test_sparse_error_is_at_most_twice_pytorchs(causal, size, dtype, spread):
+    q, k, v = (normal(2, 4, 2000, size, dtype=dtype) * factor for factor in (spread, 1, 1))
+    mask = some_blocks(2000, 2000, 4, share=0.3) | torch.eye(16, dtype=torch.bool, device="cuda")
+    tokens = mask.repeat_interleave(128, 1).repeat_interleave(128, 2)[None, :, :2000, :2000]
+    want = reference.block_sparse_attention(q.double(), k, v, mask, causal=causal)
+    ours = (kernels.block_sparse_attention(q, k, v, mask, causal=causal) - want).abs()
+    theirs = (scaled_dot_product_attention(q, k, v, tokens.tril() if causal else tokens) - want).abs()
+    assert ours.max() <= 2 * theirs.max()
+    assert ours.mean() <= 2 * theirs.mean()
+
+
+@smoke
+@pytest.mark.parametrize("leading", [(), (1,), (4,), (1, 1), (1, 4), (2, 1), (2, 4)])
+def test_masks_are_shared_or_for_each_head(leading):
+    for mask in (some_blocks(300, 4500, *leading), some_blocks(4500, 300, *leading).mT):
+        attention(SPARSE, 300, 4500, 64, block_mask=mask).check()
+
+
+@smoke
+@causal_or_not
+def test_a_row_with_no_block_gives_zeros_and_dropped_blocks_are_not_read(causal):
+    mask = torch.tensor([[0, 0, 1], [0, 0, 0], [1, 0, 0]], dtype=torch.bool, device="cuda")
+    call = attention(SPARSE, 384, 384, block_mask=mask, causal=causal)
+    before = call.map(torch.clone)
+    call.arguments["k"][:, :, 128:256] = call.arguments["v"][:, :, 128:256] = torch.nan
+    (out,) = poisoned(call.run)
+    before.assert_gives([out])
+    assert not out[:, :, 0 if causal else 128 : 256].any()
+
+
+@bounded
+def test_the_streaming_pattern():
+    mask = kernels.streaming_mask(2000, sink_blocks=1, local_blocks=3)
+    attention(SPARSE, 2000, 2000, block_mask=mask, causal=True).check()
+
+
+@bounded
+@both
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_is_refused_only_when_it_is_called(op, compiled):
+    call, function = attention(op, 130, 200), getattr(kernels, op)
+    (wanted, *_), _ = call.run(), call.arguments["k"].requires_grad_()
+    torch.compiler.reset()
+    out, *_ = call.run(torch.compile(function, fullgraph=True) if compiled else function)
+    assert torch.equal(out, wanted)
+    with pytest.raises(RuntimeError, match=f"{op} has no backward pass"):
+        out.sum().backward()
+
+
+def test_inductor_with_any_number_of_tokens():
+    def layer(projection):
+        q, k, v = projection.unbind(2)
+        out, lse = kernels.quantized_attention(q, k, v, layout="NHD", causal=True, return_lse=True)
+        mask = kernels.streaming_mask(q.shape[1], sink_blocks=1, local_blocks=2)
+        return kernels.block_sparse_attention(*(each.transpose(1, 2) for each in (out, k, v)), mask), lse
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True)
+    for tokens in (200, 700, 333):
+        projection = normal(2, tokens, 3, 4, 64)
+        torch.testing.assert_close(compiled(projection), layer(projection), rtol=0, atol=0)
+
+
+def resized(**sizes):
+    return {name: lambda shape=shape: normal(1).expand(shape) for name, shape in sizes.items()}
+
+
+@smoke
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        (QUANTIZED, {"q": lambda: normal(1).float()}, "q must be float16 or bfloat16, but is Float"),
+        (QUANTIZED, {"v": lambda: normal(1).half()}, "v must have the dtype and device of q"),
+        (QUANTIZED, {"layout": lambda: "BHSD"}, 'layout must be "HND" or "NHD", but is "BHSD"'),
+        (
+            QUANTIZED,
+            {"layout": lambda: "NHD"},
+            "130 heads of q must be a multiple of the 200 heads of k, in layout NHD",
+        ),
+        (QUANTIZED, {"scale": lambda: 1e39}, "scale must be finite"),
+        (QUANTIZED, resized(q=(4, 130, 128)), r"must be \[batch, heads, tokens, head size\]"),
+        (QUANTIZED, resized(q=(1, 4, 130, 128)), "with the same batch and head size"),
+        (QUANTIZED, resized(v=(2, 2, 201, 128)), "v must have the shape of k"),
+        (QUANTIZED, resized(**dict.fromkeys("qkv", (1, 1, 9, 96))), "must be 64 or 128, but is 96: pad"),
+        (QUANTIZED, resized(q=(2, 4, 2**31, 128)), "at most 1073741824 tokens"),
+        (QUANTIZED, resized(q=(2, 2**32, 1, 128)), "536870912 blocks of 128 over all heads"),
+        (SPARSE, {"block_mask": lambda: some_blocks(130, 200).int()}, "block_mask must be Bool"),
+        (SPARSE, {"block_mask": lambda: some_blocks(130, 200).cpu()}, "block_mask must be Bool on the device of q"),
+        (SPARSE, {"block_mask": lambda: some_blocks(130, 200, 2)}, r"block_mask must have shape \[2, 4, 2, 2\]"),
+        (SPARSE, {"block_mask": lambda: some_blocks(128, 200)}, r"block_mask must have shape \[2, 4, 2, 2\]"),
+    ],
+)
+def test_bad_input_is_named(op, changes, message):
+    arguments = attention(op, 130, 200).arguments | {name: make() for name, make in changes.items()}
+    with pytest.raises(RuntimeError, match=f"{op}: .*{message}"):
+        Call(op, **arguments).run()
