@@ -23,6 +23,6 @@ kbuild_sources(_C SM 80 86 87 88 DEFINE HAVE_ATTENTION_MMA_HALF SOURCES kernels/
 kbuild_sources(_C SM 89 ${blackwell} DEFINE HAVE_ATTENTION_MMA_FP8 SOURCES kernels/attention/mma_fp8.cu)
 kbuild_sources(_C SM 89 120 121 DEFINE HAVE_MMA_FP8 SOURCES kernels/gemm/mma_fp8.cu)
 kbuild_sources(_C SM 120 121 DEFINE HAVE_MMA_FP4 SOURCES kernels/gemm/mma_fp4.cu)
-kbuild_sources(_C SM 90 DEFINE HAVE_WGMMA SOURCES kernels/gemm/wgmma*.cu kernels/attention/wgmma.cu)
+kbuild_sources(_C SM 90 DEFINE HAVE_WGMMA SOURCES kernels/gemm/wgmma*.cu kernels/attention/wgmma_*.cu)
 kbuild_sources(_C SM ${data_centre_blackwell} DEFINE HAVE_TCGEN05 SOURCES kernels/gemm/tcgen05.cu)
 kbuild_sources(_C SM ${blackwell} DEFINE HAVE_QUANT_FP4 SOURCES kernels/quant_fp4.cu)

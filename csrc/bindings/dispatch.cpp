@@ -22,15 +22,15 @@ constexpr Code kCode[] = {
 #ifdef HAVE_MMA
     {"int8_scaled_mm", 80, 89, gemm_mma_int8},
     {"int8_scaled_mm", 100, 121, gemm_mma_int8},
-    {"block_sparse_attention", 80, 89, block_sparse_attention_mma},
-    {"block_sparse_attention", 100, 121, block_sparse_attention_mma},
+    {"block_sparse_attention", 80, 89, attention::block_sparse_mma},
+    {"block_sparse_attention", 100, 121, attention::block_sparse_mma},
 #endif
 #ifdef HAVE_ATTENTION_MMA_HALF
-    {"quantized_attention", 80, 88, quantized_attention_mma_half},
+    {"quantized_attention", 80, 88, attention::quantized_mma_half},
 #endif
 #ifdef HAVE_ATTENTION_MMA_FP8
-    {"quantized_attention", 89, 89, quantized_attention_mma_fp8},
-    {"quantized_attention", 100, 121, quantized_attention_mma_fp8},
+    {"quantized_attention", 89, 89, attention::quantized_mma_fp8},
+    {"quantized_attention", 100, 121, attention::quantized_mma_fp8},
 #endif
 #ifdef HAVE_MMA_FP8
     {"fp8_scaled_mm", 89, 89, gemm_mma_fp8},
@@ -45,8 +45,8 @@ constexpr Code kCode[] = {
     {"int8_scaled_mm", 90, 90, gemm_wgmma},
     {"fp8_scaled_mm", 90, 90, gemm_wgmma},
     {"fp8_blockwise_scaled_mm", 90, 90, gemm_wgmma},
-    {"quantized_attention", 90, 90, quantized_attention_wgmma},
-    {"block_sparse_attention", 90, 90, block_sparse_attention_wgmma},
+    {"quantized_attention", 90, 90, attention::quantized_wgmma},
+    {"block_sparse_attention", 90, 90, attention::block_sparse_wgmma},
 #endif
 #ifdef HAVE_TCGEN05
     {"fp8_scaled_mm", 100, 110, gemm_tcgen05},

@@ -34,10 +34,13 @@ struct Attention {
 // Device memory that lasts until the call's kernels have run, aligned to 16 bytes at least.
 using Allocate = std::function<void*(int64_t bytes)>;
 
-cudaError_t quantized_attention_mma_half(const Attention& attention, const Allocate& allocate, Gpu gpu);
-cudaError_t quantized_attention_mma_fp8(const Attention& attention, const Allocate& allocate, Gpu gpu);
-cudaError_t quantized_attention_wgmma(const Attention& attention, const Allocate& allocate, Gpu gpu);
-cudaError_t block_sparse_attention_mma(const Attention& attention, const Allocate& allocate, Gpu gpu);
-cudaError_t block_sparse_attention_wgmma(const Attention& attention, const Allocate& allocate, Gpu gpu);
+namespace attention {
 
+cudaError_t quantized_mma_half(const Attention& attention, const Allocate& allocate, Gpu gpu);
+cudaError_t quantized_mma_fp8(const Attention& attention, const Allocate& allocate, Gpu gpu);
+cudaError_t quantized_wgmma(const Attention& attention, const Allocate& allocate, Gpu gpu);
+cudaError_t block_sparse_mma(const Attention& attention, const Allocate& allocate, Gpu gpu);
+cudaError_t block_sparse_wgmma(const Attention& attention, const Allocate& allocate, Gpu gpu);
+
+}  // namespace attention
 }  // namespace kbuild_kernels

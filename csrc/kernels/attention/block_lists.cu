@@ -16,7 +16,7 @@ __global__ void list_kernel(const __grid_constant__ Job job, int rows) {
   if (row >= rows) return;
 
   int count = 0;
-  for (int top = job.reach(block) - 1; top >= 0; top -= 32) {
+  for (int top = job.reach(block * kBlock) - 1; top >= 0; top -= 32) {
     const bool kept = lane <= top && flags[(top - lane) * job.mask.column_stride];
     const uint32_t all = __ballot_sync(~0u, kept);
     if (kept) list[1 + count + __popc(all & ((1u << lane) - 1))] = top - lane;

@@ -6,8 +6,10 @@
 
 namespace kbuild_kernels::attention {
 
-// Of the block, for the thread of a warp that has 16 queries.
-__device__ inline int first_row(int warp) { return warp * 16 + threadIdx.x % 32 / 4; }
+// A warp has 16 queries, and a thread has this one and the eighth after it.
+__device__ inline int first_query(const Job& job, const Work& work, int warp) {
+  return work.block * job.height + warp * 16 + threadIdx.x % 32 / 4;
+}
 
 // As the left side of the first product.
 template <typename M>
@@ -28,9 +30,9 @@ struct Queries {
 };
 
 template <typename M>
-__device__ void store_rows(const Job& job, const Work& work, int row, const float (&sums)[M::kSize / 2],
-                           Softmax<M>& softmax) {
-  const int query = work.block * kBlock + row, lane = threadIdx.x % 4;
+__device__ void store_rows(const Job& job, const Work& work, int query, const float (&sums)[M::kSize / 2],
+                           PerRow totals, const Softmax<M>& softmax) {
+  const int lane = threadIdx.x % 4;
   const bool bfloat16 = M::kQuantized ? job.bfloat16 : M::kValueFormat == Format::kBFloat16;
   float2 scales[M::kSize / 8];
 #pragma unroll
@@ -41,9 +43,9 @@ __device__ void store_rows(const Job& job, const Work& work, int row, const floa
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const bool inside = query + 8 * r < job.queries;
-    const float total = softmax.total(r), factor = work.count ? reciprocal(total) : 0;
+    const float factor = work.count ? reciprocal(totals[r]) : 0;
     if (M::kQuantized && job.lse && inside && lane == 0) {
-      job.lse[job.query_sequence(work) * job.queries + query + 8 * r] += softmax.logarithm(r, total);
+      job.lse[job.query_sequence(work) * job.queries + query + 8 * r] += softmax.logarithm(r, totals[r]);
     }
     auto pair = [&](int j) {
       const float* two = sums + 4 * j + 2 * r;

@@ -21,23 +21,24 @@ struct QuantizedBlocks {
   float* value_scales;  // For each head's channels.
 };
 
-// One block of one head's queries. It meets `count` blocks of keys, from `last` downwards, so that only the first can
-// need a mask.
+// Some of one head's queries, from `block` times the job's height on. They meet `count` blocks of keys, from `last`
+// downwards, so that only the first can need a mask.
 struct Work {
   int batch, head, block, count, last;
 };
 
 struct Job : Attention {
   int query_blocks, key_blocks;
-  int works;
+  int height;  // The queries of one work.
+  int head_works, works;
   int section;  // The number of heads that run together.
   int* taken;   // How many works were handed out after each thread block's first.
   QuantizedBlocks quantized;
   int* lists;  // For each row of the mask, a count and then that many blocks.
 
-  explicit Job(const Attention& attention) : Attention(attention), taken(), quantized(), lists() {
+  Job(const Attention& attention, int height) : Attention(attention), height(height), taken(), quantized(), lists() {
     query_blocks = ceil_div(queries, kBlock), key_blocks = ceil_div(keys, kBlock);
-    works = batches * heads * query_blocks;
+    head_works = ceil_div(queries, height), works = batches * heads * head_works;
     constexpr int64_t kKeptInL2 = 16 << 20;
     const int64_t fit = std::max<int64_t>(kKeptInL2 / (int64_t{4} * head_size * keys), 1) * (heads / key_heads);
     section = std::min<int64_t>(fit, batches * heads);
@@ -46,7 +47,8 @@ struct Job : Attention {
   __host__ __device__ int mask_batches() const { return mask.batch_stride ? batches : 1; }
   __host__ __device__ int mask_heads() const { return mask.head_stride ? heads : 1; }
   __device__ int key_head(int head) const { return head / (heads / key_heads); }
-  __device__ int reach(int block) const { return causal ? min(block + 1, key_blocks) : key_blocks; }
+  // How many blocks of keys a query can see.
+  __device__ int reach(int query) const { return causal ? min(query / kBlock + 1, key_blocks) : key_blocks; }
 
   // These count over all batches.
   __device__ int64_t query_sequence(const Work& work) const { return work.batch * heads + work.head; }
@@ -65,10 +67,10 @@ struct Job : Attention {
   // A section's last queries come first. Under a causal mask they take longest, and would hold up the end.
   template <typename M>
   __device__ Work work(int index) const {
-    const int first = index / (section * query_blocks) * section, within = index % (section * query_blocks);
+    const int first = index / (section * head_works) * section, within = index % (section * head_works);
     const int width = min(section, batches * heads - first), sequence = first + within % width;
-    Work work = {sequence / heads, sequence % heads, query_blocks - 1 - within / width};
-    work.count = M::kQuantized ? reach(work.block) : list(work)[0];
+    Work work = {sequence / heads, sequence % heads, head_works - 1 - within / width};
+    work.count = M::kQuantized ? reach(min((work.block + 1) * height, queries) - 1) : list(work)[0];
     work.last = M::kQuantized || !work.count ? work.count - 1 : list(work)[1];
     return work;
   }

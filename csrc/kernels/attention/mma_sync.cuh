@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
   uint8_t *keys = memory, *values = memory + Keys::kBytes;
   await_inputs();
   const Work work = job.work<M>(blockIdx.x);
-  const int warp = threadIdx.x / 32, row = first_row(warp);
+  const int warp = threadIdx.x / 32, query = first_query(job, work, warp);
   const int64_t first_key_block = job.key_sequence(work) * job.key_blocks;
   auto copy = [&](auto tile, uint8_t* to, const uint8_t* blocks, const Sequences& of, int block) {
     if constexpr (M::kQuantized) {
@@ -89,10 +89,16 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
     copy_tokens<Keys>(values, job.q, work.batch, work.head, work.block, job.queries);
   }
   if (work.count) copy(Keys{}, keys, job.quantized.k, job.k, work.last);
-  Softmax<M> softmax(job, work, row);
+  PerRow query_scale = exact_scale(job);
+  if constexpr (M::kQuantized) {
+    const float* scales = job.quantized.query_scales + job.query_sequence(work) * job.query_blocks * kBlock + query;
+    query_scale = {scales[0], scales[8]};
+  }
   await_copies<0>();
   const Queries<M> queries(job, values, warp);
 
+  Softmax<M> softmax;
+  Totals totals;
   float sums[M::kSize / 2] = {};
 #pragma unroll 1
   for (int step = 0; step < work.count; ++step) {
@@ -112,27 +118,29 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
     if (step + 1 < work.count) copy(Keys{}, keys, job.quantized.k, job.k, job.key_block<M>(work, step + 1));
 
     float exact[kScores];
-    PerRow rescale = {};
+    const PerRow scale = {query_scale[0] * key_scale, query_scale[1] * key_scale};
+    PerRow rescale;
     if (step == 0) {
-      softmax.take_first(exact, scores, key_scale, job, work, row);
+      mask_scores(exact, scores, scale, job, block, query);
+      rescale = softmax.start(exact, {1, 1});
+      softmax.weigh(exact, exact, {1, 1});
     } else {
-      rescale = softmax.start(scores, key_scale);
-      softmax.weigh(exact, scores);
+      rescale = softmax.start(scores, scale);
+      softmax.weigh(exact, scores, scale);
     }
+    totals.add(rescale, exact);
     Weights<M> weights;
     weights.round(exact);
     add_values(sums, rescale, weights, values);
   }
-  store_rows(job, work, row, sums, softmax);
+  store_rows(job, work, query, sums, totals.whole(), softmax);
 }
 
-inline auto run_mma(const Attention& attention, const Allocate& allocate, Gpu gpu) {
-  return [&attention, &allocate, gpu](auto method) {
-    using M = decltype(method);
-    Job job(attention);
-    if (const cudaError_t error = prepare<M>(&job, allocate, gpu)) return error;
-    return launch(mma_kernel<M>, {job.works, kMmaThreads, M::Keys::kBytes + M::Values::kBytes}, gpu, job);
-  };
+template <typename M>
+cudaError_t run_mma(M, const Attention& attention, const Allocate& allocate, Gpu gpu) {
+  Job job(attention, kBlock);
+  if (const cudaError_t error = prepare<M>(&job, allocate, gpu)) return error;
+  return launch(mma_kernel<M>, {job.works, kMmaThreads, M::Keys::kBytes + M::Values::kBytes}, gpu, job);
 }
 
 }  // namespace kbuild_kernels::attention

@@ -163,19 +163,21 @@ __global__ void __launch_bounds__(kThreads, 4)
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) *job.taken = 0;
   // Backwards, because the first pass left its last tokens in L2, and the next kernel starts with the first.
-  const int index = gridDim.x - 1 - blockIdx.x - job.works;
-  if (index < 0) return quantize_queries<T, M>(job, statistics, index + job.works);
+  const int queries = job.batches * job.heads * job.query_blocks, index = gridDim.x - 1 - blockIdx.x - queries;
+  if (index < 0) return quantize_queries<T, M>(job, statistics, index + queries);
   if (index % 2) return quantize_keys<T, M>(job, statistics, index / 2);
   quantize_values<T, M>(job, statistics, index / 2);
 }
 
 template <typename T, typename M>
 cudaError_t run(Job* job, const Allocate& allocate, Gpu gpu) {
-  const int64_t sequences = job->batches * job->key_heads, keys = sequences * job->key_blocks, queries = job->works;
-  auto bytes = [&](int64_t count) { return static_cast<uint8_t*>(allocate(count)); };
-  auto floats = [&](int64_t count) { return static_cast<float*>(allocate(count * sizeof(float))); };
-  job->quantized = {bytes(queries * M::Keys::kBytes), bytes(keys * M::Keys::kBytes), bytes(keys * M::Values::kBytes),
-                    floats(queries * kBlock),         floats(keys * kKeyGroups),     floats(sequences * M::kSize)};
+  const int64_t sequences = job->batches * job->key_heads, keys = sequences * job->key_blocks,
+                queries = job->batches * job->heads * job->query_blocks;
+  const int64_t k = queries * M::Keys::kBytes, v = k + keys * M::Keys::kBytes, bytes = v + keys * M::Values::kBytes;
+  const int64_t of_keys = queries * kBlock, of_values = of_keys + keys * kKeyGroups;
+  auto* blocks = static_cast<uint8_t*>(allocate(bytes + (of_values + sequences * M::kSize) * sizeof(float)));
+  auto* scales = reinterpret_cast<float*>(blocks + bytes);
+  job->quantized = {blocks, blocks + k, blocks + v, scales, scales + of_keys, scales + of_values};
   Statistics<M::kSize> statistics = {};
   if (const cudaError_t error = find_statistics<T>(&statistics, *job, allocate, gpu)) return error;
   return launch(quantize_kernel<T, M>, {queries + 2 * keys, kThreads}, gpu, *job, statistics);

@@ -21,12 +21,16 @@ namespace kbuild_kernels {
   ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"                \
   ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define KB_NAMES_36 KB_NAMES_32 ", %35, %36, %37, %38"
+#define KB_NAMES_68 KB_NAMES_64 ", %67, %68, %69, %70"
 #define KB_SUMS_4(kind, at) kind(sums[at]), kind(sums[at + 1]), kind(sums[at + 2]), kind(sums[at + 3])
 #define KB_SUMS_8(kind, at) KB_SUMS_4(kind, at), KB_SUMS_4(kind, at + 4)
 #define KB_SUMS_16(kind, at) KB_SUMS_8(kind, at), KB_SUMS_8(kind, at + 8)
 #define KB_SUMS_32(kind, at) KB_SUMS_16(kind, at), KB_SUMS_16(kind, at + 16)
 #define KB_SUMS_64(kind, at) KB_SUMS_32(kind, at), KB_SUMS_32(kind, at + 32)
 #define KB_SUMS_128(kind, at) KB_SUMS_64(kind, at), KB_SUMS_64(kind, at + 64)
+#define KB_SUMS_36(kind, at) KB_SUMS_32(kind, at), KB_SUMS_4(kind, at + 32)
+#define KB_SUMS_68(kind, at) KB_SUMS_64(kind, at), KB_SUMS_4(kind, at + 64)
 #define KB_WGMMA_OF(Sum, kind, types, signs, n, count)                                                               \
   __device__ inline void wgmma(Sum(&sums)[count], uint64_t a, uint64_t b, int add) {                                 \
     asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %2, 0;\n wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
@@ -54,20 +58,19 @@ __device__ void wgmma_held(Sum (&sums)[kCount], const uint32_t* a, uint64_t b, u
       "wgmma.mma_async.sync.aligned." shape " {" KB_NAMES_##count "}, {" a_names "}, b, add" tail ";\n}" \
       : "+r"(low), "+r"(high), "+r"(add), KB_SUMS_##count(kind, 0)                                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
-#define KB_HELD(format, columns, kind, types, tail)                                 \
-  if constexpr (kFormat == Format::format && kColumns == columns && kCount == 32) { \
-    KB_HELD_OF(kind, "m64n64" types, 32, "%35, %36, %37, %38", tail);               \
-  } else if constexpr (kFormat == Format::format && kColumns == columns) {          \
-    KB_HELD_OF(kind, "m64n128" types, 64, "%67, %68, %69, %70", tail);              \
-  }
-  static_assert((kCount == 32 || kCount == 64) &&
-                (kFormat <= Format::kBFloat16 || (kFormat <= Format::kFp8 && !kColumns)));
-  KB_HELD(kHalf, false, "+f", "k16.f32.f16.f16", ", 1, 1, 0");
-  KB_HELD(kHalf, true, "+f", "k16.f32.f16.f16", ", 1, 1, 1");
-  KB_HELD(kBFloat16, false, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0");
-  KB_HELD(kBFloat16, true, "+f", "k16.f32.bf16.bf16", ", 1, 1, 1");
-  KB_HELD(kInt8, false, "+r", "k32.s32.s8.s8", "");
-  KB_HELD(kFp8, false, "+f", "k32.f32.e4m3.e4m3", ", 1, 1");
+#define KB_HELD(format, columns, kind, types, tail, n, count, a_names)                 \
+  if constexpr (kFormat == Format::format && kColumns == columns && kCount == count) { \
+    KB_HELD_OF(kind, "m64n" #n types, count, a_names, tail);                           \
+  } else
+#define KB_HELD_16(format, type)                                                                     \
+  KB_HELD(format, false, "+f", "k16.f32." type "." type, ", 1, 1, 0", 128, 64, "%67, %68, %69, %70") \
+  KB_HELD(format, true, "+f", "k16.f32." type "." type, ", 1, 1, 1", 128, 64, "%67, %68, %69, %70")  \
+  KB_HELD(format, true, "+f", "k16.f32." type "." type, ", 1, 1, 1", 64, 32, "%35, %36, %37, %38")
+  KB_HELD_16(kHalf, "f16")
+  KB_HELD_16(kBFloat16, "bf16")
+  KB_HELD(kFp8, false, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", 72, 36, "%39, %40, %41, %42")
+  KB_HELD(kFp8, false, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", 136, 68, "%71, %72, %73, %74")
+  static_assert(kCount < 0, "this instruction is not spelled out");
 }
 
 // Around the instructions of one product.
