@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
-from gpu_timing import Work, machine, median_microseconds
+from gpu_timing import Work, machine, median_microseconds, replay_of
 
 HEADS, BLOCK, ROUNDS = 32, 128, 20
 LENGTHS = (1024, 2048, 4096, 8192, 16384, 32768)
@@ -63,7 +63,7 @@ def is_past(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 def compare(label: str, ours: Work, peer: Work, blocks: float, size: int) -> tuple[float, float]:
     assert cosine(ours(), peer()) > 0.998, "the two do not compute the same"
-    own, other = median_microseconds({"ours": ours, "peer": peer}, ROUNDS).values()
+    own, other = median_microseconds({"ours": replay_of([ours]), "peer": replay_of([peer])}, ROUNDS).values()
     work = 4e-6 * blocks * BLOCK**2 * size
     print(f"{label:44}{own:9.1f}{other:9.1f}{work / own:9.0f}{work / other:7.0f}{other / own:7.2f}", flush=True)
     return work / own, work / other

@@ -91,7 +91,7 @@ def mirror(tmp_path, monkeypatch):
 
 
 def test_locks_in_this_repository_hold_no_url_and_cover_their_recipes(tmp_path):
-    for recipe in (ROOT / "recipes/kernels.toml", ROOT / "recipes/matrix.toml"):
+    for recipe in (ROOT / f"recipes/{name}.toml" for name in ("kernels", "matrix", "on-hopper")):
         assert "://" not in recipe.with_suffix(".lock").read_text()
         (tmp_path / "recipes").mkdir(exist_ok=True)
         for path in (recipe, recipe.with_suffix(".lock")):

@@ -37,11 +37,11 @@ def test_the_init_project(demo):
 
 
 MATRIX_INSTRUCTIONS = {
-    "80": {"IMMA"},
-    "89": {"IMMA", "QMMA"},
-    "90a": {"IGMMA", "QGMMA"},
-    "100f": {"IMMA", "UTCQMMA", "UTCOMMA"},
-    "120f": {"IMMA", "QMMA", "OMMA"},
+    "80": {"HMMA", "IMMA"},
+    "89": {"HMMA", "IMMA", "QMMA"},
+    "90a": {"HGMMA", "IGMMA", "QGMMA"},
+    "100f": {"HMMA", "IMMA", "UTCQMMA", "UTCOMMA"},
+    "120f": {"HMMA", "IMMA", "QMMA", "OMMA"},
 }
 
 
@@ -58,8 +58,8 @@ def test_the_kernel_library_as_readelf_and_cuobjdump_see_it(tmp_path, sandboxed,
         found.setdefault(part.split()[0], set()).update(re.findall(r"(?m)^[A-Z]+MMA", part))
     assert set(manifest["gpu"]["sass"]) == set(archs)
     assert found == {arch: MATRIX_INSTRUCTIONS[arch] for arch in archs}
-    # Where ptxas gives up on running Hopper's products side by side, it waits after each and not each fourth.
-    assert 4 * len(re.findall("GMMA.*gsb0", code)) == code.count("GMMA")
+    # Where ptxas gives up on running Hopper's products side by side, it waits after each and not each group.
+    assert not re.search(r"GMMA.*gsb0\n[A-Z]+MMA.*gsb0", code)
     listing = sandboxed("readelf -dSVW a.so", a_so=library)
     assert manifest["libraries"][0]["needed"] == re.findall(r"NEEDED.*\[(.*)\]", listing)
     glibc = max(re.findall(r"Name: GLIBC_([\d.]+)", listing), key=lambda text: list(map(int, text.split("."))))

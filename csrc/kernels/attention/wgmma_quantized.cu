@@ -1,12 +1,8 @@
 // Quantized attention on Hopper. In 8 bits the softmax takes longer than the products, and one warp cannot keep its
-// scheduler busy. So three groups run side by side, though that leaves none the registers to overlap its own steps.
+// scheduler busy. So three or four groups run side by side, though that leaves none the registers to overlap its own
+// steps.
 #include "kernels/attention/resident.cuh"
 
-#ifndef QS
-#define QS 6
-#define S64 0
-#define G64 3
-#endif
 namespace kbuild_kernels::attention {
 namespace {
 
@@ -38,7 +34,7 @@ class Stagger {
 template <typename M>
 class Block {
  public:
-  static constexpr int kGroups = M::kSize == 64 ? G64 : 3;
+  static constexpr int kGroups = M::kSize == 64 ? 4 : 3;
   struct Maps {};  // Quantized blocks are copied as they are.
 
   __device__ void init(Maps) {
@@ -110,7 +106,7 @@ class Block {
   using Keys = typename M::Keys;
   using Values = typename M::Values;
   static constexpr int kStages = 4, kHeight = 64 * kGroups, kSums = M::kSize / 2;
-  static constexpr bool kStaggered = M::kSize == 128 || S64;  // The narrower head is faster without.
+  static constexpr bool kStaggered = M::kSize == 128;  // The narrower head is faster without.
   static_assert(kStages % 2 == 0, "a stage tells whether an odd number of blocks are done");
   // After the values come 8 channels of ones, so that tensor cores total the weights too, and as they were rounded.
   static constexpr int kOnesBytes = 8 * kBlock;
@@ -150,7 +146,7 @@ class Block {
     if (kStaggered) {
       uint32_t some = 0;  // Most of one row, which is about a third of the way round.
 #pragma unroll
-      for (int i = 0; i < (M::kSize == 128 ? QS : S64); ++i) some |= weights.words[2 * i + 1];
+      for (int i = 0; i < 6; ++i) some |= weights.words[2 * i + 1];
       stagger_.pass(warp, some);
     }
 
