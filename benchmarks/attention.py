@@ -5,6 +5,7 @@ Usage, with the wheel installed: python benchmarks/attention.py [--chart docs/at
 
 import argparse
 import itertools
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,6 @@ LENGTHS = (1024, 2048, 4096, 8192, 16384, 32768)
 KINDS = tuple(itertools.product((128, 64), (False, True)))
 Rates = dict[tuple[str, int, bool], list[tuple[float, float]]]
 
-compiled_flex = torch.compile(flex_attention, dynamic=False)
 torch._dynamo.config.recompile_limit = 100  # Past it, the peer would run uncompiled.
 
 
@@ -44,8 +44,8 @@ def random_blocks(tokens: int, share: float, causal: bool) -> Tensor:
     return luck.argsort() < (share * visible.sum(-1, keepdim=True)).ceil()
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool) -> Work:
-    """At its best: its lists are made beforehand, and only a causal diagonal is masked within."""
+def flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool, mode: str | None = None) -> Work:
+    """Its lists are made beforehand, and only a causal diagonal is masked within."""
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
         return blocks.sum(-1).int(), blocks.int().argsort(descending=True, stable=True).int()
@@ -54,7 +54,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool) -> Work:
     blocks = BlockMask.from_kv_blocks(
         *listed(diagonal), *listed(mask & ~diagonal), mask_mod=is_past if causal else None
     )
-    return partial(compiled_flex, q, k, v, block_mask=blocks)
+    return partial(torch.compile(flex_attention, dynamic=False, mode=mode), q, k, v, block_mask=blocks)
 
 
 def is_past(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -76,12 +76,20 @@ def quantized(tokens: int, size: int, causal: bool) -> tuple[float, float]:
     return compare(f"quantized {tokens} x {size}{' causal' * causal}", ours, peer, blocks, size)
 
 
-def sparse(tokens: int, size: int, causal: bool, share: float = 0.25) -> tuple[float, float]:
+def sparse(tokens: int, size: int, causal: bool, share: float = 0.25, mode: str | None = None) -> tuple[float, float]:
     (q, k, v), mask = inputs(tokens, size), random_blocks(tokens, share, causal)
     ours = partial(kernels.block_sparse_attention, q, k, v, mask, causal=causal)
     blocks = mask.sum().item() - causal * HEADS * tokens / BLOCK / 2
-    label = f"sparse {tokens} x {size}{' causal' * causal}, {share:.1%}"
-    return compare(label, ours, flex(q, k, v, mask, causal), blocks, size)
+    kept = mask.sum().item() / torch.ones_like(mask).tril(0 if causal else tokens).sum().item()
+    label = f"sparse {tokens} x {size}{' causal' * causal}, {kept:.1%}{', peer autotuned' * bool(mode)}"
+    return compare(label, ours, flex(q, k, v, mask, causal, mode), blocks, size)
+
+
+def host_time() -> None:
+    """What the graphs above leave out."""
+    (q, k, v), mask = inputs(BLOCK, 128), random_blocks(BLOCK, 1, False)
+    for call in (partial(kernels.quantized_attention, q, k, v), partial(kernels.block_sparse_attention, q, k, v, mask)):
+        print(f"{call.func.__name__}: {1e4 * min(timeit.repeat(call, number=100)):.0f} us on the host")
 
 
 def cosine(one: Tensor, other: Tensor) -> float:
@@ -98,7 +106,8 @@ def accuracy() -> None:
             got, lse = kernels.quantized_attention(q, k, v, causal=causal, return_lse=True)
             want, wanted_lse = reference.quantized_attention(q.float(), k, v, causal=causal, return_lse=True)
             found.append((cosine(got, want), (lse - wanted_lse).abs().max().item()))
-        print(f"{tokens:6} tokens, offsets {offsets:2}: {min(found)[0]:.5f} {max(error for _, error in found):.3f}")
+        lowest, highest = torch.tensor(found).aminmax(dim=0)
+        print(f"{tokens:6} tokens, offsets {offsets:2}: {lowest[0]:.5f} {highest[1]:.3f}")
 
     print("the sparse operator's largest and mean error, over that of scaled_dot_product_attention")
     for (size, causal), dtype in itertools.product(KINDS, (torch.float16, torch.bfloat16)):
@@ -145,6 +154,8 @@ def main() -> None:
     }
     for share in (1 / 16, 1 / 8, 1 / 2, 1):
         sparse(16384, 128, False, share)
+    sparse(16384, 128, False, mode="max-autotune-no-cudagraphs")
+    host_time()
     accuracy()
     if chart:
         draw(rates, chart)

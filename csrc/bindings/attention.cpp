@@ -125,7 +125,7 @@ Tensor block_sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v,
 
 // An operator, so that torch.compile can trace a backward pass that nobody may ever call.
 Tensor refuse_backward(const Tensor&, const Tensor&, std::string op) {
-  throw std::runtime_error(op + " has no backward pass, and is for inference: train with scaled_dot_product_attention");
+  throw std::runtime_error(op + " has no backward pass: detach its inputs, or train with scaled_dot_product_attention");
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+import itertools
+
 import kbuild_kernels as kernels
 import pytest
 import torch
@@ -107,6 +109,8 @@ def test_every_repeat_gives_the_same_bits(op, causal, size):
     with torch.cuda.graph(graph):  # Here each kernel starts before the last has ended, and reuses its memory.
         repeats = [call.run() for _ in range(3)]
     for _ in range(10):
+        for result in itertools.chain(*repeats):
+            result.fill_(torch.nan)
         graph.replay()
         assert all(torch.equal(*pair) for again in repeats for pair in zip(again, first, strict=True))
 
@@ -146,6 +150,38 @@ def test_many_small_weights_beside_a_sink_still_count(sink):
     k[..., sink, 0], v[..., sink, :] = 11, 0
     got, want = (each.quantized_attention(q, k, v).double() for each in (kernels, reference))
     assert (got - want).norm() < 0.1 * want.norm()
+
+
+@smoke
+@both
+@every_size
+@pytest.mark.parametrize("sink", [0, 300, -1])
+def test_scores_far_apart(op, size, sink):
+    """One key's is 200 above the others', and all are near -1000."""
+    options = {"block_mask": some_blocks(64, 700, share=1)} if op == SPARSE else {"return_lse": False}
+    call = attention(op, 64, 700, size, scale=0.125, **options)
+    q, k = call.arguments["q"], call.arguments["k"]
+    q[..., :2], k[..., 0], k[..., 1] = 64, -125, 0
+    k[..., sink, 1] = 25
+    call.check()
+
+
+@smoke
+@every_dtype
+def test_sparse_takes_scores_of_any_size(dtype):
+    call = attention(SPARSE, 256, 1024, dtype=dtype, block_mask=some_blocks(256, 1024, share=1))
+    call.arguments["q"] *= 1e4
+    call.arguments["k"] *= 1e4
+    assert torch.equal(call.run()[0], call.expected()[0])
+
+
+@smoke
+@every_size
+@pytest.mark.parametrize("spread", [0.01, 1, 100])
+def test_rounded_weights_still_sum_to_one(size, spread):
+    q, k, v = (normal(1, 2, 1000, size, dtype=torch.float16) for _ in range(3))
+    out = kernels.quantized_attention(q * spread, k, v.fill_(65000))
+    torch.testing.assert_close(out, v, rtol=2e-3, atol=0)
 
 
 @smoke

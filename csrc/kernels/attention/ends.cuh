@@ -16,15 +16,11 @@ template <typename M>
 struct Queries {
   uint32_t slices[M::Keys::kSlices][4];
 
-  __device__ Queries(const Job& job, const uint8_t* block, int warp) {
+  __device__ Queries(const uint8_t* block, int warp) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < M::Keys::kSlices; ++i) {
       load_fragments(slices[i], shared_address(block) + M::Keys::offset(warp * 16 + lane % 16, 2 * i + lane / 16));
-      if constexpr (!M::kQuantized) {
-#pragma unroll
-        for (uint32_t& pair : slices[i]) pair ^= job.scale < 0 ? 0x80008000 : 0;
-      }
     }
   }
 };

@@ -28,6 +28,7 @@ struct Method {
   static constexpr int kSize = kSizeOf;
   static constexpr bool kQuantized = kKeyFormat == Format::kInt8, kFp8 = kValueFormat == Format::kFp8;
   static constexpr int kValueBytes = kFp8 ? 1 : 2;
+  static constexpr uint32_t kOnes = kFp8 ? 0x38383838 : kValueFormat == Format::kHalf ? 0x3C003C00 : 0x3F803F80;
   using Score = std::conditional_t<kQuantized, int, float>;
   using Keys = Panels<kBlock, kQuantized ? kSize : 2 * kSize>;
   // Quantized values have a row for each channel, because tensor cores cannot transpose bytes.

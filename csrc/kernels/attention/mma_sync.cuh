@@ -47,6 +47,16 @@ __device__ void multiply_16(Sum* sums, const uint32_t* left, const uint8_t* tile
   mma<kFormat>(sums + 4, left, right + 2);
 }
 
+// By a product with ones, so that they count as they were rounded.
+template <typename M>
+__device__ void add_weights(PerRow& totals, PerRow rescale, const Weights<M>& weights) {
+  const uint32_t ones[] = {M::kOnes, M::kOnes};
+  float part[4] = {};
+#pragma unroll
+  for (int slice = 0; slice < M::kValueSlices; ++slice) mma<M::kValueFormat>(part, weights.words + 4 * slice, ones);
+  totals = {fmaf(totals[0], rescale[0], part[0]), fmaf(totals[1], rescale[1], part[2])};
+}
+
 template <typename M>
 __device__ void add_values(float (&sums)[M::kSize / 2], PerRow rescale, const Weights<M>& weights,
                            const uint8_t* values) {
@@ -89,16 +99,16 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
     copy_tokens<Keys>(values, job.q, work.batch, work.head, work.block, job.queries);
   }
   if (work.count) copy(Keys{}, keys, job.quantized.k, job.k, work.last);
-  PerRow query_scale = exact_scale(job);
+  PerRow query_scale = {1, 1};
   if constexpr (M::kQuantized) {
     const float* scales = job.quantized.query_scales + job.query_sequence(work) * job.query_blocks * kBlock + query;
     query_scale = {scales[0], scales[8]};
   }
   await_copies<0>();
-  const Queries<M> queries(job, values, warp);
+  const Queries<M> queries(values, warp);
 
   Softmax<M> softmax;
-  Totals totals;
+  PerRow totals = {};
   float sums[M::kSize / 2] = {};
 #pragma unroll 1
   for (int step = 0; step < work.count; ++step) {
@@ -117,6 +127,7 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
     await_copies<0>();
     if (step + 1 < work.count) copy(Keys{}, keys, job.quantized.k, job.k, job.key_block<M>(work, step + 1));
 
+    if constexpr (!M::kQuantized) scale_exactly(scores, job);
     float exact[kScores];
     const PerRow scale = {query_scale[0] * key_scale, query_scale[1] * key_scale};
     PerRow rescale;
@@ -128,12 +139,12 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
       rescale = softmax.start(scores, scale);
       softmax.weigh(exact, scores, scale);
     }
-    totals.add(rescale, exact);
     Weights<M> weights;
     weights.round(exact);
+    add_weights(totals, rescale, weights);
     add_values(sums, rescale, weights, values);
   }
-  store_rows(job, work, query, sums, totals.whole(), softmax);
+  store_rows(job, work, query, sums, totals, softmax);
 }
 
 template <typename M>

@@ -6,7 +6,6 @@
 
 #include "kernels/attention/job.cuh"
 #include "kernels/narrow.cuh"
-#include "kernels/reduce.cuh"
 
 namespace kbuild_kernels::attention {
 
@@ -74,23 +73,11 @@ class Softmax {
   PerRow base_ = {-FLT_MAX, -FLT_MAX};  // The score whose weight is 1.
 };
 
-// Of the weights in each row.
-class Totals {
- public:
-  __device__ void add(PerRow rescale, const float (&weights)[kScores]) {
-    own_ = {own_[0] * rescale[0], own_[1] * rescale[1]};
+// Rounded, so that a row's largest score less itself is 0 however large it is. A fused multiply would leave a rest.
+__device__ inline void scale_exactly(float (&scores)[kScores], const Job& job) {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) own_[i / 2 % 2] += weights[i];
-  }
-
-  __device__ PerRow whole() const { return {over_lanes(Sum{own_[0]}, 4).value, over_lanes(Sum{own_[1]}, 4).value}; }
-
- private:
-  PerRow own_ = {};
-};
-
-// Without its sign, which goes into the queries.
-__device__ inline PerRow exact_scale(const Job& job) { return {fabsf(job.scale) * kLog2E, fabsf(job.scale) * kLog2E}; }
+  for (float& score : scores) score = __fmul_rn(score, job.scale * kLog2E);
+}
 
 // The scores of a block whose keys may lie after the last, or after their query.
 template <typename Product>

@@ -1,9 +1,25 @@
 // Block-sparse attention on Hopper. Two groups take turns on the tensor cores, so that one's softmax runs beside the
 // other's products. A group scores the next block while the values of the last are summed.
 #include "kernels/attention/resident.cuh"
+#include "kernels/reduce.cuh"
 
 namespace kbuild_kernels::attention {
 namespace {
+
+// Of the weights in each row.
+class Totals {
+ public:
+  __device__ void add(PerRow rescale, const float (&weights)[kScores]) {
+    own_ = {own_[0] * rescale[0], own_[1] * rescale[1]};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) own_[i / 2 % 2] += weights[i];
+  }
+
+  __device__ PerRow whole() const { return {over_lanes(Sum{own_[0]}, 4).value, over_lanes(Sum{own_[1]}, 4).value}; }
+
+ private:
+  PerRow own_ = {};
+};
 
 struct SequenceMaps {
   CUtensorMap q, k, v;
@@ -40,12 +56,11 @@ class Block {
 
   __device__ void attend(const Job& job, int warp) {
     Turn<kStages> turn;
-    const PerRow scale = exact_scale(job);
     if (warp >= 4) pass_turn(warp);
     works_.take([&](const Work& work, Turn<1> own) {
       const int query = first_query(job, work, warp);
-      const Queries<M> queries(job, q_, warp);
-      release(works_, own);
+      const Queries<M> queries(q_, warp);
+      if (!work.count) release(works_, own);
       Softmax<M> softmax;
       Totals totals;
       float sums[M::kSize / 2] = {};
@@ -58,7 +73,9 @@ class Block {
         pass_turn(warp);
         await_product(scores);
         release(keys_, turn);
-        mask_scores(scores, scores, scale, job, work.last, query);
+        release(works_, own);  // Only a product shows that the queries have been read.
+        scale_exactly(scores, job);
+        mask_scores(scores, scores, {1, 1}, job, work.last, query);
         softmax.start(scores, {1, 1});
         softmax.weigh(scores, scores, {1, 1});
         totals.add({}, scores);
@@ -75,13 +92,14 @@ class Block {
           pass_turn(warp);
           await_product<1>(scores);
           release(keys_, turn);
-          const PerRow rescale = softmax.start(scores, scale);
+          scale_exactly(scores, job);
+          const PerRow rescale = softmax.start(scores, {1, 1});
           values_.await_full(turn);
           await_product(sums);
           release(values_, last);
 #pragma unroll
           for (int i = 0; i < M::kSize / 2; ++i) sums[i] *= rescale.at(i);
-          softmax.weigh(scores, scores, scale);
+          softmax.weigh(scores, scores, {1, 1});
           totals.add(rescale, scores);
           weights.round(scores);
         }

@@ -38,10 +38,10 @@ class Block {
   struct Maps {};  // Quantized blocks are copied as they are.
 
   __device__ void init(Maps) {
-    constexpr uint32_t kOnes = 0x38383838;
 #pragma unroll 1
     for (int i = 0; i < kStages * kOnesBytes / 16; ++i) {
-      reinterpret_cast<uint4*>(v_[i % kStages] + Values::kBytes)[i / kStages] = {kOnes, kOnes, kOnes, kOnes};
+      reinterpret_cast<uint4*>(v_[i % kStages] + Values::kBytes)[i / kStages] = {M::kOnes, M::kOnes, M::kOnes,
+                                                                                 M::kOnes};
     }
     stagger_.init();
     works_.init(1, 4 * kGroups);
