@@ -26,6 +26,7 @@ from kbuild.stages.inspect import InspectReport
 from kbuild.stages.install import InstallReport
 from kbuild.stages.plan import Plan
 from kbuild.stages.publish.report import PublishReport
+from kbuild.stages.release.report import ReleaseReport
 from kbuild.stages.select import SelectReport
 from kbuild.stages.store import StoreReport
 from kbuild.stages.store.check import CheckReport
@@ -48,6 +49,7 @@ SCHEMAS = {
     "inspect-report": InspectReport,
     "plan-report": Plan,
     "publish-report": PublishReport,
+    "release-report": ReleaseReport,
     "select-report": SelectReport,
     "install-report": InstallReport,
     "store-report": StoreReport,

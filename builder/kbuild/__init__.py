@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from kbuild.stages.inspect import inspect
     from kbuild.stages.install import install
     from kbuild.stages.lock import lock
+    from kbuild.stages.pipelines import plan_pipeline
     from kbuild.stages.plan import plan
     from kbuild.stages.publish import publish
+    from kbuild.stages.release import release
     from kbuild.stages.reproduce import reproduce
     from kbuild.stages.select import select
     from kbuild.stages.shell import shell
@@ -33,11 +35,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
-    "compile", "diff", "doctor", "export", "image", "init", "inspect", "install", "lock", "plan", "prune_cache",
-    "publish", "reproduce", "select", "shell", "sign", "store_check", "store_list", "store_promote", "store_yank",
-    "test", "verify",
+    "compile", "diff", "doctor", "export", "image", "init", "inspect", "install", "lock", "plan", "plan_pipeline",
+    "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign", "store_check", "store_list",
+    "store_promote", "store_yank", "test", "verify",
 ]  # fmt: skip
-_STAGE_OF = {"prune_cache": "cache", "test": "testing"}
+_STAGE_OF = {"plan_pipeline": "pipelines", "prune_cache": "cache", "test": "testing"}
 
 
 def __getattr__(name: str) -> object:

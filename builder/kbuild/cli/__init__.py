@@ -13,6 +13,7 @@ from kbuild.cli import (
     build,
     cache,
     compile,
+    completion,
     diff,
     doctor,
     export,
@@ -23,6 +24,7 @@ from kbuild.cli import (
     lock,
     plan,
     publish,
+    release,
     reproduce,
     select,
     shell,
@@ -49,11 +51,12 @@ def kbuild() -> None:
 
 
 _COMMANDS = (
-    init, lock, plan, build, compile, verify, inspect, diff, test, reproduce, export, sign, publish, select, install,
-    store, doctor, shell, image, cache,
+    init, lock, plan, build, compile, verify, inspect, diff, test, reproduce, export, sign, publish, release, select,
+    install, store, doctor, shell, image, cache, completion,
 )  # fmt: skip
 for _module in _COMMANDS:
     kbuild.add_command(_module.command)
+completion.teach(kbuild)
 
 
 class _Stopped(BaseException):

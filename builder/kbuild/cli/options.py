@@ -114,14 +114,64 @@ target_options = _together(
     click.option("--python", metavar="PATH", help="The environment that the wheel is for."),
     click.option("--sm", multiple=True, metavar="SM", help="The GPU that it is for. Default: those that are visible."),
 )
-sandbox_options = _together(
-    runner_option,
-    host_python_option,
-    click.option(
-        "--env",
-        multiple=True,
-        metavar="K=V",
-        callback=_pairs,
-        help="Set a variable in the build. It counts as an input.",
-    ),
+env_option = click.option(
+    "--env", multiple=True, metavar="K=V", callback=_pairs, help="Set a variable in the build. It counts as an input."
 )
+sandbox_options = _together(runner_option, host_python_option, env_option)
+ray_option = click.option(
+    "--ray",
+    metavar="ADDRESS",
+    envvar="KBUILD_RAY",
+    help="Work on this Ray cluster: HOST:PORT, ray://HOST:PORT or auto.",
+)
+building = _together(
+    click.option(
+        "--out", default="dist", metavar="DIR", envvar="KBUILD_OUT", help="Where the wheels go. Default: dist."
+    ),
+    jobs_option,
+    click.option(
+        "--nvcc-threads", type=click.IntRange(1, 4096), metavar="N", envvar="KBUILD_NVCC_THREADS",
+        help="Threads of each nvcc.",
+    ),
+    click.option(
+        "--memory", metavar="SIZE", envvar="KBUILD_MEMORY", help="Most memory for all compilers, such as 32GB."
+    ),
+    click.option("--no-cache", is_flag=True, envvar="KBUILD_NO_CACHE", help="Compile everything again."),
+    click.option("--debug-symbols", is_flag=True, help="Keep the symbols in a file beside the wheel."),
+    click.option(
+        "--shared-cache", metavar="URL", envvar="KBUILD_SHARED_CACHE",
+        help="Share cells and objects with other machines, through any kind of store.",
+    ),
+    click.option(
+        "--shared-cache-read-only", is_flag=True, envvar="KBUILD_SHARED_CACHE_READ_ONLY",
+        help="Use the shared cache, and add nothing to it.",
+    ),
+    ray_option,
+)  # fmt: skip
+publishing = _together(
+    store_option,
+    channel_option,
+    click.option(
+        "--untested", metavar="REASON", envvar="KBUILD_UNTESTED",
+        help="Publish code that has no passing receipt, and show why.",
+    ),
+    key_option(required=False),
+    click.option("--max-size", metavar="SIZE", envvar="KBUILD_MAX_SIZE", help="Refuse a larger wheel, such as 500MB."),
+    public_url_option,
+    click.option(
+        "--repository-url", multiple=True, metavar="[LABEL=]URL", help="Upload to an index server, and not to a store."
+    ),
+    click.option("--index-url", multiple=True, metavar="[LABEL=]URL", help="Its index, if that is not at simple/."),
+    click.option("--dry-run", is_flag=True, envvar="KBUILD_DRY_RUN", help="Check everything, and publish nothing."),
+)  # fmt: skip
+
+
+def for_one_destination(request: dict[str, Any]) -> dict[str, Any]:
+    """What the environment says of stores is not meant for an index server."""
+    if not request["repository_url"]:
+        return request
+    source = click.get_current_context().get_parameter_source
+    if source("store") == click.core.ParameterSource.COMMANDLINE:
+        raise click.UsageError("--store and --repository-url exclude each other")
+    ambient = [name for name in ("store", "channel", "key") if source(name) == click.core.ParameterSource.ENVIRONMENT]
+    return {name: value for name, value in request.items() if name not in ambient}

@@ -32,6 +32,13 @@ CODES: tuple[Code, ...] = (*get_args(ErrorCode), *WARNING_CODES)
 
 Verdict = Literal["pass", "fail", "unknown"]
 
+# How each word of a report is coloured.
+TONES = {
+    **dict.fromkeys(("pass", "passed", "native", "ok", "built", "cached", "published", "updated", "unchanged"), "good"),
+    **dict.fromkeys(("unknown", "jit", "partial", "warning", "untested", "waived"), "doubtful"),
+    **dict.fromkeys(("fail", "fails", "failed", "error", "problem"), "bad"),
+}
+
 
 class Finding(Struct, frozen=True, kw_only=True):
     code: str

@@ -19,6 +19,7 @@ MOST_FILES = 200_000
 # Hidden files hold git's and other tools' state, and credentials. The rest are outputs, wherever --out put them.
 _ALWAYS_LEFT_OUT = (
     ".*", "__pycache__/", "*.pyc", "*.egg-info/", "*~", "/build/", "/dist/", "*.whl", "*.whl.*", "SHA256SUMS",
+    "kbuild-release.html",
 )  # fmt: skip
 
 

@@ -20,6 +20,7 @@ class PlannedCell(Struct, frozen=True, kw_only=True):
     sm: str
     wheel: str
     archs: tuple[str, ...]
+    ptx: tuple[str, ...]
     cuda: str
     torch: str
     python: str | None
@@ -53,6 +54,7 @@ def plan(
                 sm=each.sm,
                 wheel=each.wheel_name(project.name, project.version, manylinux=manylinux, interpreter=interpreter),
                 archs=each.archs,
+                ptx=each.ptx,
                 cuda=each.cuda,
                 torch=each.torch,
                 python=each.python,

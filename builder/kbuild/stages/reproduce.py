@@ -15,10 +15,11 @@ from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Manifest
 from kbuild.recipe.git import export_commit
 from kbuild.recipe.load import NoRecipeError, Project, describe, load_project
 from kbuild.recipe.sources import scan_sources
-from kbuild.stages.build import choose_runner, make_budget
+from kbuild.stages.build import choose_runner
 from kbuild.stages.build.job import Job, this_kbuild
 from kbuild.stages.build.report import CellResult
 from kbuild.stages.build.schedule import run_jobs
+from kbuild.stages.build.settings import make_budget
 from kbuild.stages.plan import PathLike
 from kbuild.system.files import sha256_file
 from kbuild.wheel.sections import differing_sections

@@ -84,7 +84,7 @@ def verify(
     against = Against(
         sms=_gpus(split(sm)),
         allowances=tuple(map(_allowance, [allow] if isinstance(allow, str) else allow)),
-        fleet=_fleet(fleet),
+        fleet=fleet_of(fleet),
         torch=_torch(torch),
         strict=strict,
         trusted=trusted_keys(trust),
@@ -193,7 +193,7 @@ def _allowance(text: str) -> Allowance:
     return Allowance(code, member or "*", f"--allow {text}")
 
 
-def _fleet(fleet: str | os.PathLike[str] | Fleet | None) -> Fleet | None:
+def fleet_of(fleet: str | os.PathLike[str] | Fleet | None) -> Fleet | None:
     if fleet is None or isinstance(fleet, Fleet):
         return fleet
     from kbuild.host.fleet import local_fleet, read_fleet

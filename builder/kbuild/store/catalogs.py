@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from kbuild.errors import CannotCheckError, FailedError, UsageError
-from kbuild.formats import documents
+from kbuild.formats import documents, html
 from kbuild.model.store import (
     CLAIM_SUFFIX,
     ENTRY_SUFFIX,
@@ -131,7 +131,7 @@ class Store:
         self.change(ROOT_FILE, Root(schema_version=STORE_VERSION), edit)
 
     def refuse_foreign_page(self) -> None:
-        if (stored := self.backend.read(PAGE_FILE)) and page.MARK.encode() not in stored.data:
+        if (stored := self.backend.read(PAGE_FILE)) and html.MARK.encode() not in stored.data:
             message = f"{self.backend.location} is no kbuild store, and has an {PAGE_FILE} of its own"
             raise UsageError(message, where="--store", fix="name an empty folder or prefix")
 

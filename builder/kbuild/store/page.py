@@ -1,4 +1,4 @@
-"""The store's one page for people. It runs no script and loads nothing else."""
+"""The store's one page for people."""
 
 import itertools
 import shlex
@@ -8,51 +8,28 @@ from urllib.parse import quote
 
 from packaging.version import Version
 
+from kbuild.formats.html import isolated, page
 from kbuild.model.forms import format_size
 from kbuild.model.manifest import MANIFEST_SUFFIX
 from kbuild.model.store import DEFAULT_CHANNEL, Catalog, Entry, Root
 from kbuild.model.versions import numbers
 
-MARK = '<meta name="generator" content="kbuild">'
 _FAMILY_NAMES = {"80": "Ampere, Ada", "90": "Hopper", "100": "Blackwell"}
+_MARKS = {"yanked": "bad", "untested": "doubtful"}
 _OPEN_RELEASES = 3
 _STYLE = """
-:root { color-scheme: light dark; --line: #8884; --dim: light-dark(#59636e, #9ba4ae); --fill: #8881; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem; }
-h2 { margin: 2.5rem 0 .5rem; } h2 small, th small, .dim { color: var(--dim); font-weight: normal; }
 nav a { margin-right: 1rem; white-space: nowrap; }
-details.release { border-top: 1px solid var(--line); padding: .6rem 0; } summary { cursor: pointer; }
-.scroll { overflow-x: auto; } table { border-collapse: collapse; width: 100%; table-layout: fixed; min-width: 44rem; }
-th, td { text-align: left; vertical-align: top; padding: .5rem .6rem; overflow-wrap: anywhere; }
-tbody tr { border-top: 1px solid var(--line); } thead th:first-child { width: 11rem; }
-code, pre { font: 12.5px/1.4 ui-monospace, monospace; }
-pre { background: var(--fill); padding: .5rem .7rem; border-radius: 6px; white-space: pre-wrap; overflow-wrap: anywhere;
-  user-select: all; margin: .5rem 0; }
-.passed { color: light-dark(#116329, #56d364); } .untested { color: light-dark(#8a5a00, #e3b341); font-weight: 600; }
-.yanked { color: light-dark(#b3202c, #ff7b72); font-weight: 600; }
-td > div + div { margin-top: 1rem; } p { margin: .1rem 0; }
+details.release { border-top: 1px solid var(--line); padding: .6rem 0; }
+table { table-layout: fixed; min-width: 44rem; } thead th:first-child { width: 11rem; }
+pre { user-select: all; } td > div + div { margin-top: 1rem; }
 """
 
 
 def render(root: Root, catalogs: Sequence[Catalog]) -> bytes:
     shown = sorted((each for each in catalogs if each.listed), key=lambda c: (c.channel != DEFAULT_CHANNEL, c.channel))
     links = (f'<a href="#{c.channel}.{c.name}">{c.name} ({c.channel})</a>' for c in shown)
-    lines = [
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
-        MARK,
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        f"<title>Kernel wheels</title><style>{_STYLE}</style></head><body><h1>Kernel wheels</h1>",
-        f"<nav>{' '.join(links)}</nav>" if len(shown) > 1 else "",
-        *(line for catalog in shown for line in _project(root, catalog)),
-        "</body></html>\n",
-    ]
-    return "\n".join(lines).encode()
-
-
-def _text(text: str) -> str:
-    """Isolated, so that a reason's direction marks cannot turn the text around it."""
-    return f"<bdi>{escape(text)}</bdi>"
+    nav = f"<nav>{' '.join(links)}</nav>" if len(shown) > 1 else ""
+    return page("Kernel wheels", _STYLE, [nav, *(line for catalog in shown for line in _project(root, catalog))])
 
 
 def _project(root: Root, catalog: Catalog) -> Iterator[str]:
@@ -61,7 +38,7 @@ def _project(root: Root, catalog: Catalog) -> Iterator[str]:
     for at, (version, group) in enumerate(itertools.groupby(newest_first, lambda entry: entry.version)):
         entries = list(group)
         states = {"yanked": any(e.yanked is not None for e in entries), "untested": any(e.untested for e in entries)}
-        marks = "".join(f' <span class="{state}">{state}</span>' for state, holds in states.items() if holds)
+        marks = "".join(f' <span class="{_MARKS[state]}">{state}</span>' for state, holds in states.items() if holds)
         date = f'<span class="dim">{escape(min(entry.published_at for entry in entries)[:10])}</span>'
         yield f'<details class="release"{" open" if at < _OPEN_RELEASES else ""}>'
         yield f"<summary><b>{escape(version)}</b> {date}{marks}</summary>"
@@ -96,11 +73,11 @@ def _wheel(catalog: Catalog, entry: Entry) -> str:
     signed = ", signed" if entry.signed else ""
     parts = [
         f'<a href="{href}" title="{escape(entry.file)}">{escape(tag)}</a>',
-        *([f'<span class="yanked">yanked</span>: {_text(entry.yanked)}'] if entry.yanked is not None else []),
+        *([f'<span class="bad">yanked</span>: {isolated(entry.yanked)}'] if entry.yanked is not None else []),
         *(
-            f'sm_{arch} <span class="passed">passed</span> on {_text(gpu)}'
+            f'sm_{arch} <span class="good">passed</span> on {isolated(gpu)}'
             if gpu
-            else f'sm_{arch} <span class="untested">untested</span>: {_text(entry.untested_reason)}'
+            else f'sm_{arch} <span class="doubtful">untested</span>: {isolated(entry.untested_reason)}'
             for arch, gpu in entry.tested.items()
         ),
         f'<span class="dim">{format_size(entry.size)}{signed}, <a href="{href}{MANIFEST_SUFFIX}">manifest</a>,'

@@ -44,6 +44,16 @@ def copy_hashed(source: Path, target: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
+def sealed(name: str, data: bytes) -> bytes:
+    """With a checksum, which also tells a file that was put under another name."""
+    return sha256_bytes(name.encode() + data).encode() + b"\n" + data
+
+
+def unsealed(name: str, stored: bytes) -> bytes | None:
+    data = stored.partition(b"\n")[2]
+    return data if sealed(name, data) == stored else None
+
+
 class PendingFile:
     """A file that has no name until `commit`, so that even `kill -9` leaves no part of it behind."""
 

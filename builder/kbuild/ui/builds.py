@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from kbuild.model.forms import format_size
+from kbuild.ui import actions
 from kbuild.ui.console import block, console_on, line, table
 from kbuild.ui.errors import explain
 from kbuild.ui.findings import STYLES, show_findings
@@ -24,7 +25,7 @@ def near(path: str) -> str:
     return min(path, os.path.relpath(path), key=len)
 
 
-def _show_failures(cells: "tuple[CellResult, ...]") -> None:
+def show_failures(cells: "tuple[CellResult, ...]") -> None:
     console, shown = console_on(sys.stderr), set()
     for cell in cells:
         # A mistake in a source, or a missing runner, fails every cell in the same way.
@@ -37,7 +38,7 @@ def _show_failures(cells: "tuple[CellResult, ...]") -> None:
 
 
 def show_build(console: Console, report: "BuildReport") -> None:
-    _show_failures(report.cells)
+    show_failures(report.cells)
     compiled = [(cell.sm, file) for cell in report.cells for file in cell.files if not file.cached]
     slowest = sorted(compiled, key=lambda pair: -pair[1].seconds)[:_TOP_FILES]
     largest = sorted(compiled, key=lambda pair: -pair[1].object_size)[:_TOP_FILES]
@@ -58,15 +59,21 @@ def show_build(console: Console, report: "BuildReport") -> None:
                 word,
                 (near(cell.path), "bold"),
                 f"  {format_size(cell.size)}, {cell.seconds:.1f} s, {cell.runner}",
+                f" on {cell.node}" if cell.node else ", from the shared cache" if cell.cache == "shared" else "",
             )
         elif len(report.cells) > 1:
             line(console, word, cell.id)
     if report.installed:
         line(console, ("installed ", "green"), f"for {report.installed}")
+    summary = (
+        (cell.id, cell.error.message if cell.error else cell.status, f"{cell.seconds:.0f} s", cell.sha256 or "")
+        for cell in report.cells
+    )
+    actions.summarise("kbuild build", ["cell", "result", "time", "sha256"], summary)
 
 
 def show_reproduce(console: Console, report: "ReproduceReport") -> None:
-    _show_failures((report.build,))
+    show_failures((report.build,))
     verdict = (
         ("identical ", "green") if report.identical else ("different " if report.actual else "not rebuilt ", "bold red")
     )
@@ -99,9 +106,13 @@ def show_test(console: Console, report: "TestReport") -> None:
     place = f"{gpu.name} ({gpu.capability}, driver {gpu.driver})" if gpu else "no GPU, so it cannot qualify the wheel"
     line(console, (f"{receipt.verdict} ", STYLES[receipt.verdict]), (receipt.wheel.file, "bold"))
     line(console, (f"  {receipt.suite:9}", "dim"), f"{tally} in {receipt.test_seconds:.1f} s")
-    line(console, ("  on       ", "dim"), place)
+    line(console, ("  on       ", "dim"), place, f", node {report.node}" if report.node else "")
     line(console, ("  with     ", "dim"), f"Python {receipt.python}, torch {receipt.torch} ({receipt.torch_source})")
     line(console, ("  receipt  ", "dim"), near(report.receipt_path))
+    row = (receipt.wheel.file, receipt.suite, tally, place)
+    actions.summarise(
+        f"kbuild test: {receipt.verdict}", ["wheel", "suite", "tests", "on"], [row], "; ".join(receipt.problems[:20])
+    )
 
 
 def show_export(console: Console, report: "ExportReport") -> None:

@@ -6,18 +6,14 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from kbuild.model.findings import Finding
+from kbuild.model.findings import TONES, Finding
 from kbuild.ui.console import line, table, text
 
 if TYPE_CHECKING:
     from kbuild.stages.verify import VerifyReport, WheelReport
 
-STYLES = {
-    **dict.fromkeys(("pass", "native", "ok", "built", "cached"), "green"),
-    **dict.fromkeys(("unknown", "jit", "partial", "warning"), "yellow"),
-    **dict.fromkeys(("fail", "fails", "failed", "error", "problem"), "bold red"),
-    "waived": "cyan",
-}
+_COLOURS = {"good": "green", "doubtful": "yellow", "bad": "bold red"}
+STYLES = {word: _COLOURS[tone] for word, tone in TONES.items()} | {"waived": "cyan"}
 _MOST_ITEMS = 12
 
 

@@ -1,5 +1,6 @@
 """Progress on stderr: live bars on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ from rich.console import Console
 
 from kbuild.model.events import Event, Notice, Progress
 from kbuild.model.forms import format_size
+from kbuild.ui import actions
 from kbuild.ui.console import console_on, line, print_json, printable
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ class Display:
         self._bars: rich.progress.Progress | None = None
         self._tasks: dict[str, rich.progress.TaskID] = {}
         self._last: dict[str, tuple[str, float]] = {}
+        self._fold: contextlib.ExitStack | None = None
+        self._hidden: list[Notice] = []
 
     def __enter__(self) -> "Display":
         return self
@@ -56,14 +60,28 @@ class Display:
     def close(self) -> None:
         if self._bars:
             self._bars.stop()
+        if self._fold:
+            self._fold.close()
+            self._fold = None
+        for notice in self._hidden:
+            self._say(notice)
+        self._hidden.clear()
+
+    def _say(self, notice: Notice) -> None:
+        line(self._console, ("warning: " if notice.warning else "", "bold yellow"), notice.text)
 
     def __call__(self, event: Event) -> None:
         with self._lock:
             if isinstance(event, Notice):
-                line(self._console, ("warning: " if event.warning else "", "bold yellow"), event.text)
+                self._say(event)
+                if self._fold and event.warning:  # Nobody opens the fold of a job that passed.
+                    self._hidden.append(event)
             elif self._console.is_interactive:
                 self._draw(event)
             elif not self._quiet:
+                if self._fold is None and actions.folds():
+                    self._fold = contextlib.ExitStack()
+                    self._fold.enter_context(actions.folded("kbuild's progress"))
                 self._log(event)
 
     def _log(self, event: Progress) -> None:

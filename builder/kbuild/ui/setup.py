@@ -1,7 +1,9 @@
 """The reports of the commands that set things up."""
 
+import json
 import shlex
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
@@ -38,6 +40,15 @@ def show_lock(console: Console, report: "LockReport") -> None:
 def show_plan(console: Console, report: "Plan") -> None:
     rows = [(cell.id, ", ".join(cell.archs), cell.torch, cell.wheel) for cell in report.cells]
     table(console, ["cell", "compiled for", "against torch", "wheel"], rows)
+
+
+def print_pipeline(document: dict[str, Any], *, as_yaml: bool) -> None:
+    if as_yaml:
+        import yaml
+
+        yaml.dump(document, sys.stdout, getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, width=1 << 20)
+    else:
+        sys.stdout.write(json.dumps(document) + "\n")  # One line, as a step's output must be.
 
 
 def show_image(console: Console, report: "ImageReport") -> None:

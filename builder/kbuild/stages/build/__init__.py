@@ -8,30 +8,26 @@ from typing import get_args
 
 from msgspec import structs
 
+from kbuild.cluster.connect import connected
 from kbuild.errors import UsageError, suggestion
 from kbuild.host.python import Interpreter, find_interpreter
-from kbuild.host.resources import usable_cores, usable_memory
 from kbuild.model.cells import Selection, plan_cells
 from kbuild.model.events import Listener, Notice, ignore
-from kbuild.model.forms import parse_size
 from kbuild.model.recipe import RunnerName
 from kbuild.recipe.load import Project, load_project
 from kbuild.recipe.sources import scan_sources
 from kbuild.runners.choose import candidates
-from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.job import Job
 from kbuild.stages.build.pack import requirements
 from kbuild.stages.build.pep517.environment import source_archs
 from kbuild.stages.build.report import BuildReport
-from kbuild.stages.build.schedule import run_jobs
+from kbuild.stages.build.settings import Settings
 from kbuild.stages.build.tilelang.lowering import check_factories
 from kbuild.stages.build.tools import host_recipe
 from kbuild.stages.lock import locks_for
 from kbuild.stages.plan import PathLike, Words, checked_env, select
+from kbuild.store.shared import SharedCache
 from kbuild.toolchain.index import install_wheel
-
-# The rest is left to the kernel, the linker and kbuild.
-_USABLE_SHARE = 0.9
 
 
 def build(
@@ -54,40 +50,32 @@ def build(
     locked: bool = False,
     debug_symbols: bool = False,
     install: PathLike | None = None,
+    shared_cache: PathLike | None = None,
+    shared_cache_read_only: bool = False,
+    ray: str | None = None,
     notify: Listener = ignore,
 ) -> BuildReport:
     """Build the selected cells. A cell that fails is in the report, and does not stop the others."""
     project = load_project(recipe, checked_env(env))
-    settings = project.recipe.build
-    budget = make_budget(jobs or settings.jobs, nvcc_threads or settings.nvcc_threads, memory)
     target = find_interpreter(install) if install else None
-    if Path(out).exists() and not Path(out).is_dir():
-        raise UsageError(f"{out} is a file", where="--out", fix="name a folder")
-    selection = select(sm, cuda, torch, python_version or (target.short_version if target else ()), cpu, cell)
     name, host_python = choose_runner(project, runner, python or install, given_python=python is not None)
+    if host_python and ray is not None:
+        raise UsageError("the host runner uses this machine's compilers", where="--ray", fix="use a container runner")
+    if host_python and shared_cache is not None:
+        notify(Notice("the host runner's work is never cached, so the shared cache is not used", warning=True))
+    shared = None if shared_cache is None or host_python else SharedCache(shared_cache, shared_cache_read_only, notify)
+    settings = Settings(project, name, out, jobs, nvcc_threads, memory, not no_cache, debug_symbols, shared)
+    # A cluster may have every CPU of the matrix.
+    cpus = cpu or (project.recipe.matrix.cpu if ray is not None and not target else ())
+    selection = select(sm, cuda, torch, python_version or (target.short_version if target else ()), cpus, cell)
     work = plan_jobs(project, selection, host_python, locked=locked, one="--install" if target else None, notify=notify)
 
-    results = run_jobs(
-        work,
-        Path(out).absolute(),
-        runner=name,
-        budget=budget,
-        python=host_python,
-        use_cache=not no_cache,
-        debug_symbols=debug_symbols,
-        notify=notify,
-    )
+    with connected(ray, notify) as cluster:
+        results = settings.run(work, cluster, notify, python=host_python)
     if target and (wheel := results[0].path):
         _install(Path(wheel), target, notify)
         return BuildReport(cells=tuple(results), installed=target.executable)
     return BuildReport(cells=tuple(results))
-
-
-def make_budget(jobs: int | None, threads: int | None, memory: str | None) -> Budget:
-    if min(jobs or 1, threads or 1) < 1:
-        raise UsageError("jobs and nvcc threads must be 1 or more", fix="leave them out to use the whole machine")
-    allowed = parse_size(memory, "--memory") if memory else int(usable_memory() * _USABLE_SHARE)
-    return Budget(usable_cores(), allowed, jobs, threads)
 
 
 def choose_runner(

@@ -1,50 +1,93 @@
-"""The cache of finished cells, by the digest of their inputs. What comes out of it is hashed first."""
+"""Finished cells, by the digest of their inputs. Wherever one is kept, it is hashed before it is used."""
 
 import contextlib
-import hashlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from kbuild.model.manifest import Manifest
-from kbuild.stages.build.job import Job
+from kbuild.errors import KbuildError
+from kbuild.formats import documents
+from kbuild.model.events import ignore
+from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Artifact, Manifest
+from kbuild.stages.build.job import Job, key_of
+from kbuild.store.shared import Blob, SharedCache
 from kbuild.system import cache
-from kbuild.system.files import CHUNK, PendingFile, sha256_file, write_atomic
+from kbuild.system.files import CHUNK, PendingFile, sealed, sha256_file, unsealed, write_atomic
 
 _INDEX = "cell"
 
+# A cell's manifest, and its files by name.
+Finished = tuple[Manifest, dict[str, Path]]
+
 
 @contextlib.contextmanager
-def find(job: Job) -> Iterator[tuple[Manifest, dict[str, Path]] | None]:
-    """The cell's manifest, and its files by name. None where the entry is absent or damaged."""
+def find(job: Job) -> Iterator[Finished | None]:
+    """In this machine's cache. None where the entry is absent or damaged."""
     with cache.using("cells", job.key) as entry:
         yield _read(entry)
 
 
-def _read(entry: Path) -> tuple[Manifest, dict[str, Path]] | None:
+def _read(entry: Path) -> Finished | None:
     try:
-        checksum, _, data = (entry / _INDEX).read_bytes().partition(b"\n")
-        if checksum != _checksum(entry.name, data):
-            return None
-        manifest = msgspec.json.decode(data, type=Manifest)
-        files = {each.file: entry / each.sha256 for each in (manifest.wheel, manifest.symbols) if each}
-        return (manifest, files) if all(sha256_file(path) == path.name for path in files.values()) else None
+        manifest = _decoded(unsealed(entry.name, (entry / _INDEX).read_bytes()))
     except OSError:
         return None
+    return whole(manifest, {each.file: entry / each.sha256 for each in _artifacts(manifest)}) if manifest else None
 
 
 def store(job: Job, manifest: Manifest, files: dict[str, Path]) -> None:
     """Files are named by their hashes and the index comes last, so no order of writers can mislead a reader."""
     with cache.using("cells", job.key) as entry:
-        for artifact in filter(None, (manifest.wheel, manifest.symbols)):
+        for artifact in _artifacts(manifest):
             with PendingFile(entry / artifact.sha256) as pending, files[artifact.file].open("rb") as source:
                 shutil.copyfileobj(source, pending.file, CHUNK)
                 pending.commit()
-        data = msgspec.json.encode(manifest)
-        write_atomic(entry / _INDEX, _checksum(entry.name, data) + b"\n" + data)
+        write_atomic(entry / _INDEX, sealed(job.key, msgspec.json.encode(manifest)))
 
 
-def _checksum(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).hexdigest().encode()
+def fetch(job: Job, shared: SharedCache) -> bool:
+    """From the shared cache into this machine's."""
+    if (manifest := _decoded(shared.record(f"cells/{job.key}"))) is None:
+        return False
+    with cache.using("cells", job.key) as entry:
+        if not all(shared.fetch(Blob(each.sha256, each.size), entry / each.sha256) for each in _artifacts(manifest)):
+            return False
+        write_atomic(entry / _INDEX, sealed(job.key, msgspec.json.encode(manifest)))
+    return True
+
+
+def send(job: Job, manifest: Manifest, files: dict[str, Path], shared: SharedCache, *, replace: bool) -> None:
+    if shared.writable and (replace or shared.record(f"cells/{job.key}") is None):
+        for artifact in _artifacts(manifest):
+            shared.send(Blob(artifact.sha256, artifact.size), files[artifact.file])
+        shared.update(f"cells/{job.key}", lambda _: msgspec.json.encode(manifest))
+
+
+def delivered(out: Path) -> dict[str, Finished]:
+    """What an output folder says that it holds, by key. They are yet to be hashed."""
+    found = {}
+    for path in sorted(out.glob(f"*.whl{MANIFEST_SUFFIX}")):
+        with contextlib.suppress(KbuildError, OSError):
+            its = documents.read(path, Manifest, MANIFEST_VERSION, ignore)
+            key = key_of(its.kbuild, its.source.digest, its.recipe, its.cell, its.toolchain.lock)
+            found[key] = its, {each.file: out / each.file for each in _artifacts(its)}
+    return found
+
+
+def whole(manifest: Manifest, files: dict[str, Path]) -> Finished | None:
+    with contextlib.suppress(OSError):
+        if all(sha256_file(files[each.file]) == each.sha256 for each in _artifacts(manifest)):
+            return manifest, files
+    return None
+
+
+def _decoded(data: bytes | None) -> Manifest | None:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(data or b"", type=Manifest)
+    return None
+
+
+def _artifacts(manifest: Manifest) -> list[Artifact]:
+    return [each for each in (manifest.wheel, manifest.symbols) if each]

@@ -34,6 +34,11 @@ def this_kbuild() -> Builder:
     return Builder(version=__version__, digest=digest.hexdigest(), libraries=libraries)
 
 
+def key_of(builder: Builder, source_digest: str, recipe: Recipe, cell: Cell, lock: CellLock | None) -> str:
+    used = (recipe.project.packages, recipe.families, recipe.build, recipe.wheel, recipe.tilelang, recipe.waivers)
+    return digest_of(builder, source_digest, used, cell, lock)
+
+
 @dataclass(frozen=True)
 class Job:
     project: Project
@@ -60,6 +65,4 @@ class Job:
 
     @functools.cached_property
     def key(self) -> str:
-        recipe = self.recipe
-        used = (recipe.project.packages, recipe.families, recipe.build, recipe.wheel, recipe.tilelang, recipe.waivers)
-        return digest_of(this_kbuild(), self.sources.digest, used, self.cell, self.lock)
+        return key_of(this_kbuild(), self.sources.digest, self.recipe, self.cell, self.lock)

@@ -7,6 +7,8 @@ from msgspec import Struct
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.findings import Finding
 
+Origin = Literal["local", "shared", "out"]
+
 
 class GateError(FailedError):
     def __init__(self, message: str, findings: tuple[Finding, ...]) -> None:
@@ -40,6 +42,9 @@ class CellResult(Struct, frozen=True, kw_only=True):
     sm: str
     status: Literal["built", "cached", "failed"]
     seconds: float = 0.0
+    started_at: float | None = None  # In seconds since 1970.
+    cache: Origin | None = None  # Where a cached cell was found.
+    node: str | None = None  # Of a cluster.
     wheel: str | None = None  # The file's name.
     path: str | None = None
     manifest: str | None = None

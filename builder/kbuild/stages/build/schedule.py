@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from kbuild.recipe.git import describe_source
 from kbuild.recipe.sources import test_files
 from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.cell import Run, build_cell, failure, from_cache
+from kbuild.stages.build.finished import delivered
 from kbuild.stages.build.job import Job
 from kbuild.stages.build.report import CellResult
 from kbuild.stages.build.tools import Tools, Toolshed
+from kbuild.store.shared import SharedCache
 from kbuild.wheel.writer import write_tarball
 
 _MOST_CELLS_AT_ONCE = 8
@@ -30,30 +32,46 @@ def run_jobs(
     python: Interpreter | None = None,
     use_cache: bool,
     debug_symbols: bool = False,
+    shared: SharedCache | None = None,
+    trust_out: bool = False,
+    elsewhere: Callable[[Sequence[Job], Run], list[CellResult]] | None = None,
     notify: Listener,
 ) -> list[CellResult]:
-    """The jobs are of one project."""
+    """The jobs are of one project. With `trust_out`, a wheel that `out` holds for the same inputs stays."""
     project, tests = jobs[0].project, test_files(jobs[0].project)
     source = describe_source(project, jobs[0].sources, tests.values(), notify)
     results: dict[str, CellResult] = {}
-    waiting: list[tuple[Job, Tools]] = []
-    with tempfile.NamedTemporaryFile(prefix="kbuild-") as archive, Toolshed(runner, python, notify) as shed:
+    with tempfile.NamedTemporaryFile(prefix="kbuild-") as archive:
         write_tarball(Path(archive.name), tests)
-        archived = Path(archive.name) if tests else None
-        run = Run(out, source, archived, runner, budget, use_cache, debug_symbols, notify, threading.Event())
-        # Downloads happen on this thread, where Ctrl-C reaches them.
+        archived, present = Path(archive.name) if tests else None, delivered(out) if trust_out else {}
+        run = Run(
+            out, source, archived, runner, budget, use_cache, debug_symbols, notify, threading.Event(), shared, present
+        )
         for job in jobs:
             try:
                 if cached := from_cache(job, run):
                     results[job.cell.id] = cached
-                else:
-                    waiting.append((job, shed.tools_for(job)))
             except (KbuildError, OSError) as error:
                 results[job.cell.id] = failure(job, error)
-        # One more cell than jobs, so that the cores stay busy while a cell links and packs.
-        with ThreadPoolExecutor(min(budget.jobs + 1, _MOST_CELLS_AT_ONCE)) as pool:
+        if missing := [job for job in jobs if job.cell.id not in results]:
+            built = elsewhere(missing, run) if elsewhere else _build_here(missing, run, python)
+            results |= {each.id: each for each in built}
+    return [results[job.cell.id] for job in jobs]
+
+
+def _build_here(jobs: Sequence[Job], run: Run, python: Interpreter | None) -> list[CellResult]:
+    failed: list[CellResult] = []
+    waiting: list[tuple[Job, Tools]] = []
+    with Toolshed(run.runner, python, run.notify) as shed:
+        # Downloads happen on this thread, where Ctrl-C reaches them.
+        for job in jobs:
             try:
-                results |= {each.id: each for each in pool.map(lambda pair: build_cell(pair[0], pair[1], run), waiting)}
+                waiting.append((job, shed.tools_for(job)))
+            except (KbuildError, OSError) as error:
+                failed.append(failure(job, error))
+        # One more cell than jobs, so that the cores stay busy while a cell links and packs.
+        with ThreadPoolExecutor(min(run.budget.jobs + 1, _MOST_CELLS_AT_ONCE)) as pool:
+            try:
+                return [*failed, *pool.map(lambda pair: build_cell(pair[0], pair[1], run), waiting)]
             finally:
                 run.cancel.set()
-    return [results[job.cell.id] for job in jobs]

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from msgspec import structs
+
 from kbuild import shipped
 from kbuild.errors import DISK_FULL, FailedError
 from kbuild.model import sandbox as paths
@@ -54,6 +56,9 @@ class Workspace:
     @property
     def sandboxed(self) -> bool:
         return self.job.lock is not None
+
+    def set_env(self, **variables: str) -> None:
+        self.sandbox = structs.replace(self.sandbox, env={**self.sandbox.env, **variables})
 
     def run(self, argv: Sequence[str], on_line: Callable[[str], None] = lambda _: None) -> Finished:
         def logged(line: str) -> None:

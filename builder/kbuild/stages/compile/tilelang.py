@@ -9,7 +9,8 @@ from kbuild.model.events import Listener
 from kbuild.model.sandbox import SITES
 from kbuild.model.tilelang import TILELANG_VERSION, Lowered, Task, plan_tasks
 from kbuild.recipe.load import Project
-from kbuild.stages.build import choose_runner, make_budget, plan_jobs
+from kbuild.stages.build import choose_runner, plan_jobs
+from kbuild.stages.build.settings import make_budget
 from kbuild.stages.build.tilelang.lowering import lower
 from kbuild.stages.build.tilelang.operators import operators
 from kbuild.stages.build.tools import Tools, Toolshed

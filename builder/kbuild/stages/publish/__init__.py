@@ -1,7 +1,7 @@
 """Publish: check everything, and only then hand wheels to a store or to index servers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
@@ -10,7 +10,7 @@ from kbuild.model.events import Listener, ignore
 from kbuild.model.forms import parse_size
 from kbuild.model.store import DEFAULT_CHANNEL, checked_channel, checked_reason
 from kbuild.stages.publish.gate import Candidate, examine
-from kbuild.stages.publish.report import PublishReport
+from kbuild.stages.publish.report import Published, PublishReport
 from kbuild.stages.publish.to_store import to_store
 from kbuild.stages.wheels import PathLike, Paths, for_each_wheel, wheel_paths
 from kbuild.store.catalogs import Store
@@ -32,6 +32,23 @@ def publish(
     notify: Listener = ignore,
 ) -> PublishReport:
     """Raises FailedError where a wheel is refused. After an interruption, the same call finishes the job."""
+    ready = publisher(store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, notify)
+    return ready(wheels)
+
+
+def publisher(
+    store: PathLike | None,
+    channel: str,
+    untested: str | None,
+    key: PathLike | None,
+    max_size: str | None,
+    public_url: str | None,
+    repository_url: str | Sequence[str],
+    index_url: str | Sequence[str],
+    dry_run: bool,
+    notify: Listener,
+) -> Callable[[Paths], PublishReport]:
+    """Checks the options now, for wheels that may not be built yet."""
     upload_urls, index_urls = ([each] if isinstance(each, str) else each for each in (repository_url, index_url))
     if upload_urls and (key or public_url or checked_channel(channel) != DEFAULT_CHANNEL):
         fix = "leave out --key, --channel and --public-url. `kbuild sign` writes attestations to keep elsewhere"
@@ -40,11 +57,16 @@ def publish(
         raise UsageError("--index-url is for an index server", fix="add --repository-url")
     reason = "" if untested is None else checked_reason(untested, "--untested")
     cap = parse_size(max_size, "--max-size") if max_size else None
+
+    def through(send: Callable[[list[Candidate]], list[Published]]) -> Callable[[Paths], PublishReport]:
+        return lambda wheels: PublishReport(
+            dry_run=dry_run, wheels=tuple(send(_candidates(wheels, reason, cap, notify)))
+        )
+
     if upload_urls:
         from kbuild.stages.publish.to_servers import to_servers
 
-        done = to_servers(_candidates(wheels, reason, cap, notify), upload_urls, index_urls, dry_run, notify)
-        return PublishReport(dry_run=dry_run, wheels=tuple(done))
+        return through(lambda found: to_servers(found, upload_urls, index_urls, dry_run, notify))
 
     backend, signer = backend_for(store), None
     if not backend.writable:
@@ -53,17 +75,12 @@ def publish(
         from kbuild.formats.signing import SigningKey
 
         signer = SigningKey(key)
-    public = checked_public_url(public_url)
-    done = to_store(
-        _candidates(wheels, reason, cap, notify),
-        Store(backend),
-        checked_channel(channel),
-        key=signer,
-        public_url=public,
-        dry_run=dry_run,
-        notify=notify,
+    public, name = checked_public_url(public_url), checked_channel(channel)
+    return through(
+        lambda found: to_store(
+            found, Store(backend), name, key=signer, public_url=public, dry_run=dry_run, notify=notify
+        )
     )
-    return PublishReport(dry_run=dry_run, wheels=tuple(done))
 
 
 def _candidates(wheels: Paths, reason: str, cap: int | None, notify: Listener) -> list[Candidate]:

@@ -1,7 +1,7 @@
 """All that is checked of a wheel before anything is published."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -15,7 +15,8 @@ from kbuild.model.arch import capability_of, loaded_on, parse_gpu, sorted_archs
 from kbuild.model.binaries import Image, versions_needed
 from kbuild.model.events import Listener, Notice
 from kbuild.model.forms import format_size
-from kbuild.model.manifest import Manifest
+from kbuild.model.gpus import Capability
+from kbuild.model.manifest import Manifest, Source
 from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES
 from kbuild.model.store import METADATA_SUFFIX, Entry, Needs, project_name
@@ -49,12 +50,7 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
         raise FailedError(
             f"{path.name} does not say of its build what its manifest does", fix=f"{TRAVEL}, all from one build"
         )
-    if source.dirty:
-        state = f"changes that commit {source.commit[:12]} does not have" if source.commit else _NO_COMMIT
-        raise FailedError(
-            f"{path.name} was built from {state}",
-            fix="commit them, with the recipe and lock, and build again. Equal bytes keep their receipts",
-        )
+    require_clean(source, f"{path.name} was")
     if max_size is not None and facts.size > max_size:
         message = f"{path.name} has {format_size(facts.size)}, and --max-size is {format_size(max_size)}"
         raise FailedError(message, fix="`kbuild inspect` shows what takes the space")
@@ -62,8 +58,8 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
         if not path.with_name(artifact.file).is_file():
             raise UsageError(f"there is no {artifact.file}", where=path.parent, fix=TRAVEL)
 
-    images = _images(facts, manifest)
-    tested, receipts = _tested(path, facts.sha256, images, notify)
+    images = images_of(facts, manifest)
+    tested, receipts = _tested(path, facts.sha256, Code.of(images), notify)
     metadata = _metadata(path, facts)
     entry = Entry(
         file=facts.file,
@@ -88,7 +84,16 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
     return Candidate(path, project_name(facts.metadata.name), manifest, metadata, receipts, entry)
 
 
-def _images(facts: WheelFacts, manifest: Manifest) -> list[Image]:
+def require_clean(source: Source, subject: str) -> None:
+    if source.dirty:
+        state = f"changes that commit {source.commit[:12]} does not have" if source.commit else _NO_COMMIT
+        raise FailedError(
+            f"{subject} built from {state}",
+            fix="commit them, with the recipe and lock, and build again. Equal bytes keep their receipts",
+        )
+
+
+def images_of(facts: WheelFacts, manifest: Manifest) -> list[Image]:
     """Each kind of GPU code that a machine could be given it for."""
     found = (
         image
@@ -101,11 +106,30 @@ def _images(facts: WheelFacts, manifest: Manifest) -> list[Image]:
     return sorted({structs.replace(each, size=0) for each in kept}, key=repr)
 
 
-def _tested(path: Path, sha256: str, images: list[Image], notify: Listener) -> tuple[dict[str, str], dict[str, bytes]]:
-    """A pass counts for the one architecture that the driver of its GPU loads."""
-    sass, ptx = ([each.arch for each in images if each.kind == kind] for kind in ("sass", "ptx"))
-    alone = [arch for arch in ptx if capability_of(arch) not in map(capability_of, sass)]
-    tested, receipts = dict.fromkeys(sorted_archs([*sass, *alone]), ""), {}
+@dataclass(frozen=True)
+class Code:
+    """The GPU code that must be tested."""
+
+    sass: Sequence[str]
+    ptx: Sequence[str]
+
+    @staticmethod
+    def of(images: Sequence[Image]) -> "Code":
+        return Code(*([each.arch for each in images if each.kind == kind] for kind in ("sass", "ptx")))
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        alone = [arch for arch in self.ptx if capability_of(arch) not in map(capability_of, self.sass)]
+        return sorted_archs([*self.sass, *alone])
+
+    def tested_by(self, gpu: Capability | str | None) -> str | None:
+        """A pass counts for the one architecture that the driver of its GPU loads."""
+        arch = loaded_on(gpu, self.sass, self.ptx) if isinstance(gpu, tuple) else None
+        return arch if arch in self.archs else None
+
+
+def _tested(path: Path, sha256: str, code: Code, notify: Listener) -> tuple[dict[str, str], dict[str, bytes]]:
+    tested, receipts = dict.fromkeys(code.archs, ""), {}
     for file in beside(path, RECEIPT_SUFFIX):
         data = documents.read_bytes(file)
         receipt = documents.decode(data, Receipt, RECEIPT_VERSION, file, notify)
@@ -117,8 +141,8 @@ def _tested(path: Path, sha256: str, images: list[Image], notify: Listener) -> t
             raise FailedError(f"{path.name} failed its {receipt.suite} suite on {where}", where=file, fix=fix)
         elif receipt.qualifies and receipt.counts.passed and receipt.gpu and receipt.suite in DEFAULT_SUITES:
             gpu = parse_gpu(receipt.gpu.capability)
-            if isinstance(gpu, tuple) and (arch := loaded_on(gpu, sass, ptx)) in tested:
-                tested[arch or ""] = receipt.gpu.name or receipt.gpu.capability
+            if isinstance(gpu, tuple) and (arch := code.tested_by(gpu)):
+                tested[arch] = receipt.gpu.name or receipt.gpu.capability
                 receipts[f"{path.name}.{receipt.suite}.sm{gpu[0]}{gpu[1]}{RECEIPT_SUFFIX}"] = data
     return tested, receipts
 

@@ -1,0 +1,1 @@
+"""A Ray cluster, which queues work and places it. Nothing else imports Ray."""

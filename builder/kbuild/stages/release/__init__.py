@@ -1,0 +1,169 @@
+"""Release: build, verify and test every cell, and publish only if all have passed or been waived."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from kbuild.cluster.connect import connected
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
+from kbuild.host.python import find_interpreter
+from kbuild.model.events import Listener, ignore
+from kbuild.model.store import DEFAULT_CHANNEL, ROOT_FILE
+from kbuild.recipe.git import describe_source
+from kbuild.recipe.load import load_project
+from kbuild.recipe.sources import test_files
+from kbuild.stages.build import choose_runner, plan_jobs
+from kbuild.stages.build.report import Failure
+from kbuild.stages.build.settings import Settings
+from kbuild.stages.plan import PathLike, Words, checked_env, select
+from kbuild.stages.publish import publisher
+from kbuild.stages.publish.gate import require_clean
+from kbuild.stages.publish.report import PublishReport
+from kbuild.stages.release.checking import check, fleet_objection
+from kbuild.stages.release.page import render
+from kbuild.stages.release.qualifying import Qualifier
+from kbuild.stages.release.report import Phase, ReleasedCell, ReleaseReport
+from kbuild.stages.testing import suite_name
+from kbuild.stages.verify import fleet_of
+from kbuild.stages.wheels import Paths
+from kbuild.store.choose import backend_for
+from kbuild.store.shared import SharedCache
+from kbuild.system.files import write_atomic
+
+PAGE_FILE = "kbuild-release.html"
+
+
+def release(
+    recipe: PathLike | None = None,
+    *,
+    sm: Words = (),
+    cuda: Words = (),
+    torch: Words = (),
+    python_version: Words = (),
+    cpu: Words = (),
+    cell: Words = (),
+    runner: str | None = None,
+    env: Mapping[str, str] | None = None,
+    out: PathLike = "dist",
+    jobs: int | None = None,
+    nvcc_threads: int | None = None,
+    memory: str | None = None,
+    no_cache: bool = False,
+    debug_symbols: bool = False,
+    shared_cache: PathLike | None = None,
+    shared_cache_read_only: bool = False,
+    ray: str | None = None,
+    fleet: PathLike | None = None,
+    suite: str = "smoke",
+    python: Paths = (),
+    store: PathLike | None = None,
+    channel: str = DEFAULT_CHANNEL,
+    untested: str | None = None,
+    key: PathLike | None = None,
+    max_size: str | None = None,
+    public_url: str | None = None,
+    repository_url: str | Sequence[str] = (),
+    index_url: str | Sequence[str] = (),
+    dry_run: bool = False,
+    report: PathLike | None = None,
+    notify: Listener = ignore,
+) -> ReleaseReport:
+    """Wheels and receipts that `out` holds for the same inputs are kept. The report says what held it back."""
+    # All that can be refused is refused before anything is built.
+    project = load_project(recipe, checked_env(env))
+    if (runner or project.recipe.build.runner).lower() == "host":
+        raise UsageError("the host runner's wheels cannot be made again", fix="release with a container runner")
+    if (named := suite_name(suite)) == "cpu":
+        raise UsageError("the cpu suite cannot qualify a wheel", where="--suite", fix="use smoke, bounded or full")
+    pythons = tuple(os.fspath(each) for each in ([python] if isinstance(python, str | os.PathLike) else python))
+    for each in pythons if ray is None else ():
+        find_interpreter(each)
+    page = Path(report or Path(out, PAGE_FILE)).absolute()
+    if page.is_dir():
+        raise UsageError(f"{page} is a folder", where="--report", fix="name a file")
+    machines = fleet_of(fleet)
+    send = publisher(store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, notify)
+    if not repository_url:
+        backend_for(store).read(ROOT_FILE)
+    shared = None if shared_cache is None else SharedCache(shared_cache, shared_cache_read_only, notify)
+    name = choose_runner(project, runner, None, given_python=False)[0]
+    settings = Settings(project, name, out, jobs, nvcc_threads, memory, not no_cache, debug_symbols, shared)
+    selection = select(sm, cuda, torch, python_version, cpu or project.recipe.matrix.cpu, cell)
+    work = plan_jobs(project, selection, None, locked=True, one=None, notify=notify)
+    source = describe_source(project, work[0].sources, test_files(project).values(), ignore)
+    if not dry_run:
+        require_clean(source, "the release would be")
+
+    phases: list[Phase] = []
+    with connected(ray, notify) as cluster:
+        qualifier = Qualifier(named, pythons, untested is not None, cluster, notify)
+        qualifier.foretell([job.cell for job in work], Path(out))
+        with _phase(phases, "build"):
+            built = settings.run(work, cluster, notify, trust_out=True)
+        with _phase(phases, "verify"):
+            checked = check(built, machines, notify)
+        with _phase(phases, "test"):
+            tested = {each.id: each for each in qualifier.qualify(checked)}
+    cells = [
+        tested.get(each.id)
+        or ReleasedCell(id=each.id, status="failed", build=each, error=each.error, findings=each.findings)
+        for each in built
+    ]
+    error = _objection(cells) or fleet_objection(cells, machines)
+    if error is None:
+        with _phase(phases, "publish"):
+            cells, error = _publish(cells, send)
+
+    package = checked[0].manifest.package if checked else project
+    result = ReleaseReport(
+        name=package.name,
+        version=package.version.partition("+")[0],
+        commit=source.commit,
+        suite=named,
+        untested_reason=untested,
+        dry_run=dry_run,
+        cells=tuple(cells),
+        phases=tuple(phases),
+        error=Failure.of(error) if error else None,
+        page=str(page),
+    )
+    write_atomic(page, render(result))
+    return result
+
+
+@contextlib.contextmanager
+def _phase(phases: list[Phase], name: Any) -> Iterator[None]:
+    started_at = time.time()
+    yield
+    phases.append(Phase(name=name, started_at=round(started_at, 3), seconds=round(time.time() - started_at, 3)))
+
+
+def _objection(cells: Sequence[ReleasedCell]) -> KbuildError | None:
+    again = "then run this again, which keeps what is done"
+    if failed := [each for each in cells if each.status == "failed"]:
+        errors = [error for each in failed for error in (each.error, *(test.error for test in each.tests)) if error]
+        kind = CannotCheckError if all(error.kind == "cannot-check" for error in errors) else FailedError
+        return kind(
+            f"{len(failed)} of {len(cells)} cells did not pass, so nothing was published", fix=f"mend them, {again}"
+        )
+    if untested := [each for each in cells if each.status == "untested"]:
+        return CannotCheckError(
+            f"{len(untested)} of {len(cells)} cells have untested code, so nothing was published",
+            fix=f"bring their receipts or give --untested REASON, {again}",
+        )
+    return None
+
+
+def _publish(
+    cells: list[ReleasedCell], send: Callable[[Paths], PublishReport]
+) -> tuple[list[ReleasedCell], KbuildError | None]:
+    try:
+        done = {each.file: each for each in send([each.build.path for each in cells if each.build.path]).wheels}
+    except (KbuildError, OSError) as error:
+        return cells, error if isinstance(error, KbuildError) else FailedError.of(error)
+    return [structs.replace(each, published=done[each.build.wheel or ""]) for each in cells], None
