@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 import msgspec
 from msgspec import inspect
 
+import kbuild as api
 from kbuild.cli import kbuild
 from kbuild.model.fleet import Fleet, Machine
 from kbuild.model.lock import Lock
@@ -98,6 +100,19 @@ def command_sections(group: click.Group, parent: click.Context) -> Iterator[str]
             yield from command_sections(command, context)
 
 
+def function_table() -> str:
+    rows = []
+    for name, function in ((name, getattr(api, name)) for name in api.__all__ if name[0].islower()):
+        found = signature(function)
+        first, others = (
+            [each.name for each in found.parameters.values() if each.kind is kind]
+            for kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        )
+        keywords = ", ".join(f"`{each}`" for each in others if each != "notify")
+        rows.append(f"| `{name}({', '.join(first)})` | {keywords} | `{found.return_annotation.__name__}` |")
+    return "\n".join(["| Function | Keywords | Returns |", "|---|---|---|", *rows])
+
+
 def generated() -> dict[Path, str]:
     files = {
         ROOT / f"manifests/{name}.schema.json": json.dumps(
@@ -108,6 +123,7 @@ def generated() -> dict[Path, str]:
     }
     parts = {
         "recipe.md": key_table(Recipe),
+        "api.md": function_table(),
         "verify.md": key_table(Machine),
         "commands.md": "\n\n".join(command_sections(kbuild, click.Context(kbuild, info_name="kbuild"))),
     }

@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -17,30 +18,25 @@ from kbuild.stages.init import DEFAULT_LOCK
 from kbuild.system import cache
 from kbuild.system.process import run
 from kbuild.toolchain.compilers import installed_toolchain
+from kbuild.toolchain.conda import Channel
 from kbuild.toolchain.sites import locked_torch
-from support import build
+from support import build, commit_all, new_cache
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-# Downloads are shared with the developer's own cache. Everything that a build makes is a test's own.
-SHARED = ("toolchains", "torch", "environments", "downloads")
-USERS_CACHE = cache.cache_root()
 for name in [*os.environ]:
-    if name in ("GITHUB_ACTIONS", "MAX_JOBS", "FORCE_COLOR", "CUDA_VISIBLE_DEVICES") or (
-        name.startswith("KBUILD_") and not name.startswith(("KBUILD_TEST_", "KBUILD_CONDA_", "KBUILD_TORCH_"))
-    ):
+    if name in (
+        "GITHUB_ACTIONS",
+        "GITHUB_STEP_SUMMARY",
+        "GITLAB_CI",
+        "MAX_JOBS",
+        "FORCE_COLOR",
+        "CUDA_VISIBLE_DEVICES",
+    ) or (name.startswith("KBUILD_") and not name.startswith(("KBUILD_TEST_", "KBUILD_CONDA_", "KBUILD_TORCH_"))):
         del os.environ[name]
-
-
-def new_cache(folder):
-    folder.mkdir(parents=True)
-    for kind in SHARED:
-        (USERS_CACHE / kind).mkdir(parents=True, exist_ok=True)
-        (folder / kind).symlink_to(USERS_CACHE / kind)
-    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,7 +59,9 @@ def cold_cache(tmp_path_factory, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"toolchain", "demo", "torch_python"} & set(item.fixturenames) or item.path.parent.name == "stores":
+        if {"toolchain", "demo", "torch_python", "programs"} & set(
+            item.fixturenames
+        ) or item.path.parent.name == "stores":
             item.add_marker(pytest.mark.toolchain)
         if "torch_python" in item.fixturenames:
             item.add_marker(pytest.mark.torch)
@@ -123,6 +121,37 @@ def torch_python(tmp_path_factory, session_cache):
             return folder / "bin" / "python"
 
         yield make
+
+
+@pytest.fixture(scope="session")
+def programs(session_cache):
+    def fill(folder):
+        channel = Channel()
+        names = ["seaweedfs", "cosign", "actionlint", "shellcheck"]
+        channel.install(channel.solve(names, platform.machine()), folder, str(folder), "", ignore)
+
+    with cache.filled("environments", "test-programs-2", fill, ignore) as folder:
+        yield folder / "bin"
+
+
+@pytest.fixture
+def keys(tmp_path):
+    def make(name="team", kind=("EC", "-pkeyopt", "ec_paramgen_curve:P-256")):
+        private, public = tmp_path / f"{name}.pem", tmp_path / f"{name}.pub"
+        subprocess.run(["openssl", "genpkey", "-quiet", "-algorithm", *kind, "-out", private], check=True)
+        subprocess.run(["openssl", "pkey", "-in", private, "-pubout", "-out", public], check=True)
+        return private, public
+
+    return make
+
+
+@pytest.fixture
+def releasable(project):
+    """The `init` project, committed. Its smoke test needs no real GPU, and fails on those that FAILING names."""
+    test = "def test_it():\n    assert os.environ.get('FAILING') != os.environ['FAKE_GPUS'].strip()\n"
+    (project / "tests/test_scale_add.py").write_text(f"import os, pytest\n@pytest.mark.smoke\n{test}")
+    commit_all(project)
+    return project
 
 
 _NVML = """

@@ -7,6 +7,7 @@ import hashlib
 import http.server
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -16,10 +17,23 @@ from pathlib import Path
 
 import pytest
 
+from kbuild.system import cache
+
 ROOT = Path(__file__).parents[1]
 PROJECTS = ROOT / "tests" / "projects"
 KBUILD = [sys.executable, "-m", "kbuild"]
 TAG = "py3-none-manylinux_2_28_x86_64"
+# Downloads are shared with the developer's own cache. Everything that a build makes is a test's own.
+SHARED = ("toolchains", "torch", "environments", "downloads")
+USERS_CACHE = cache.cache_root()
+
+
+def new_cache(folder):
+    folder.mkdir(parents=True)
+    for kind in SHARED:
+        (USERS_CACHE / kind).mkdir(parents=True, exist_ok=True)
+        (folder / kind).symlink_to(USERS_CACHE / kind)
+    return folder
 
 
 def unavailable(what):
@@ -133,6 +147,12 @@ def wait_for(condition, what, seconds=120):
         assert time.monotonic() < deadline, f"never saw {what}"
         time.sleep(0.02)
     return value
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
 
 
 def processes_with(word):

@@ -1,8 +1,6 @@
 import contextlib
 import json
 import os
-import platform
-import socket
 import subprocess
 import sys
 import uuid
@@ -11,20 +9,11 @@ import pytest
 import requests
 
 import kbuild as api
-from kbuild.model.events import ignore
 from kbuild.store.choose import backend_for
-from kbuild.system import cache
-from kbuild.toolchain.conda import Channel
 from releases import relabel
-from support import kbuild, wait_for
+from support import free_ports, kbuild, wait_for
 
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 @contextlib.contextmanager
@@ -52,16 +41,6 @@ def no_ambient_credentials(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", "http://127.0.0.1:9")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture(scope="session")
-def programs(session_cache):
-    def fill(folder):
-        channel = Channel()
-        channel.install(channel.solve(["seaweedfs", "cosign"], platform.machine()), folder, str(folder), "", ignore)
-
-    with cache.filled("environments", "test-programs", fill, ignore) as folder:
-        yield folder / "bin"
 
 
 @pytest.fixture(scope="session")
@@ -148,17 +127,6 @@ def chosen(fleet):
         return choice and choice.file.split("-")[1].replace("+cu130.torch2.10stable.", " ")
 
     return choose
-
-
-@pytest.fixture
-def keys(tmp_path):
-    def make(name="team", kind=("EC", "-pkeyopt", "ec_paramgen_curve:P-256")):
-        private, public = tmp_path / f"{name}.pem", tmp_path / f"{name}.pub"
-        subprocess.run(["openssl", "genpkey", "-quiet", "-algorithm", *kind, "-out", private], check=True)
-        subprocess.run(["openssl", "pkey", "-in", private, "-pubout", "-out", public], check=True)
-        return private, public
-
-    return make
 
 
 @pytest.fixture

@@ -121,13 +121,13 @@ class Cluster:
         else:  # By exclusion, so that a node which joins later is used too.
             others = [id for id, node in [*self._seen.items()] if node is None or node.cpu != needs.cpu]
             selector = f"!in({','.join(others)})" if others else ""
-        placed = ray.remote(_on_node).options(
+        # A process for each call, so that none holds on to memory or a GPU.
+        placed = ray.remote(max_calls=1)(_on_node).options(
             num_cpus=needs.cores,
             num_gpus=int(needs.gpus is not None),
             memory=needs.memory or None,
             label_selector={_NODE_LABEL: selector} if selector else None,
             max_retries=0,  # Ray would wait for ever for a node that is gone.
-            max_calls=1,
         )
         reference = placed.remote(function, self._inbox, {node.id: node.name for node in self.nodes}, *arguments)
         try:

@@ -140,10 +140,7 @@ def _gitlab(shards: Sequence[_Shard], runners: _Runners, arguments: Mapping[str,
         for gpu, tags in shard.gpus.items():
             script = f'for wheel in dist/*.whl; do kbuild test "$wheel" --sm={gpu} || exit; done'
             test = job("test", script, tags, "dist/*.receipt.json")
-            jobs[f"test {shard.name} on sm_{gpu}"] = test | {
-                "needs": [f"build {shard.name}"],
-                "variables": {"GIT_STRATEGY": "empty"},
-            }
+            jobs[f"test {shard.name} on sm_{gpu}"] = test | {"needs": [f"build {shard.name}"]}
     # Named, so that an unset variable fails the job, and does not publish into the runner's home.
     script = shlex.join(["kbuild", "release", "--out=dist", *options(*arguments)]) + ' --store="$KBUILD_STORE"'
     return jobs | {"release": job("release", script, runners.by_cpu.get("x86_64"), "dist/kbuild-release.html")}

@@ -31,7 +31,8 @@ def report(
     quiet: bool = False,
 ) -> Report:
     """Run a stage with a display, and print what it returns."""
-    with Display(quiet) as display:
+    # Ray, for one, prints to stdout, which must hold the report alone.
+    with Display(quiet) as display, contextlib.redirect_stdout(sys.stderr):
         result = stage(**request, notify=display)
     if as_json:
         print_json(result)

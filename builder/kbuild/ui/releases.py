@@ -25,10 +25,11 @@ def show_release(console: Console, report: "ReleaseReport") -> None:
         if cell.error and not cell.build.error:
             show_findings(errors, cell.findings)
             explain(errors, cell.error.message, cell.id, cell.error.fix, cell.error.output)
-    for error in dict.fromkeys(
-        t.error for cell in report.cells for t in cell.tests if t.error and t.status != "waived"
-    ):
-        explain(errors, error.message, error.where, error.fix, error.output)
+    tests = (test for cell in report.cells for test in cell.tests if test.status != "waived")
+    untold = list(dict.fromkeys(test.error for test in tests if test.error))
+    for at, error in enumerate(untold, 1):
+        repeats = at < len(untold) and untold[at].fix == error.fix
+        explain(errors, error.message, error.where, "" if repeats else error.fix, error.output)
 
     rows = {cell.id: table_row(cell, report.dry_run) for cell in report.cells}
     headings = ["cell", *next(iter(rows.values()))]

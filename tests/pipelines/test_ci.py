@@ -1,0 +1,148 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from actions import Run
+
+import kbuild as api
+from support import ROOT, append, commit_all, git, kbuild, new_cache, replace
+
+WORKFLOW = ROOT / ".github/workflows/release.yml"
+TOOLS = Path(sys.executable).parent
+
+
+@pytest.fixture
+def two_families(releasable):
+    replace(releasable / "kbuild.toml", "[80, 90, 100]", "[80, 90]")
+    commit_all(releasable)
+    return releasable
+
+
+@pytest.fixture
+def on_path(tmp_path, torch_python):
+    """A PATH whose python3 has torch, and whose `python -m venv` makes an environment that has this kbuild already.
+
+    So the workflow's own pip command runs, and finds nothing to download.
+    """
+    folder = tmp_path / "bin"
+    append(folder / "python3", f'#!/bin/sh\nexec {torch_python()} "$@"')
+    append(folder / "python", f'#!/bin/sh\nmkdir -p "$4/bin" && ln -s {TOOLS}/pip {TOOLS}/kbuild "$4/bin"')
+    for path in folder.iterdir():
+        path.chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
+
+
+def test_the_workflow_and_its_example_pass_actionlint(programs, tmp_path):
+    example = (ROOT / "docs/ci.md").read_text().split("```yaml\n")[1].partition("```")[0]
+    append(tmp_path / ".github/workflows/caller.yml", example)
+    shutil.copy(WORKFLOW, tmp_path / ".github/workflows")
+    git(tmp_path, "init", "-q")
+    subprocess.run([programs / "actionlint", "-shellcheck", programs / "shellcheck"], cwd=tmp_path, check=True)
+
+
+def test_the_workflows_jobs_share_only_artifacts(two_families, tmp_path, on_path, fake_gpus, keys):
+    private, public = keys()
+    store, cache = tmp_path / "the store", tmp_path / "the cache"
+
+    def run(name, runs_on, *, protected=True, hopper=(), **inputs):
+        runners = {"ubuntu-24.04": {}, "own,hopper": fake_gpus(90) | dict(hopper), "ampere": fake_gpus(80)}
+        inputs |= {"kbuild": "kbuild", "store": str(store), "shared-cache": str(cache), "runs-on": runs_on}
+        secrets = {"signing-key": private.read_text(), "store-variables": "UNUSED=a b=\n\n"}
+        machines = {label: on_path | own for label, own in runners.items()}
+        return Run(WORKFLOW, two_families, tmp_path / name, machines, inputs, secrets, protected)
+
+    broken = run("broken", "h100=own,hopper", hopper={"FAKE_GPUS": ""}, untested="would waive it")
+    assert broken.results == {"plan": "success", "build": "success", "test": "failure", "publish": "skipped"}, (
+        broken.log
+    )
+
+    shared = sorted(cache.rglob("*"))
+    append(two_families / "python/demo/__init__.py", "# a pull request")
+    commit_all(two_families)
+    unwaived = run("unwaived", "", protected=False)
+    assert (unwaived.results["test"], unwaived.results["publish"]) == ("skipped", "failure"), unwaived.log
+    assert (sorted(cache.rglob("*")), store.exists()) == (shared, False)
+
+    git(two_families, "reset", "-q", "--hard", "HEAD~")
+    done = run("done", "h100=own,hopper\na100=ampere\n", untested="no Ada card; $(touch pwned)")
+    assert set(done.results.values()) == {"success"}, done.log
+    assert [pair for pair in done.ran if pair[0] == "test"] == [("test", "ampere"), ("test", "own,hopper")]
+    assert (done.log.count("from the shared cache"), "compiling" in done.log) == (2, False)
+    assert "::add-mask::a b=\n" in done.log
+    assert "published" in (tmp_path / "done/job5/STEP_SUMMARY").read_text()
+    assert "$(touch pwned)" in (tmp_path / "done/artifacts/release-report/kbuild-release.html").read_text()
+    wheels = sorted(store.rglob("*.whl"))
+    assert api.verify(wheels, trust=public).verdict == "pass"
+    assert [api.select("demo", store=store, sm=sm).machines.popitem()[1].untested for sm in (80, 90)] == [
+        ("sm_89",),
+        (),
+    ]
+
+
+def test_the_gitlab_pipeline_is_valid_and_its_jobs_release(two_families, tmp_path, on_path, fake_gpus):
+    text = kbuild(
+        "plan", "--format=gitlab", "--sm=90", "--runs-on=h100=hopper", "--recipe=kbuild.toml", cwd=two_families
+    ).stdout
+    append(tmp_path / "child.yml", text)
+    subprocess.run(
+        [TOOLS / "check-jsonschema", "--builtin-schema=vendor.gitlab-ci", tmp_path / "child.yml"], check=True
+    )
+    jobs, artifacts = {name: job for name, job in yaml.safe_load(text).items() if "script" in job}, {}
+    assert [job["stage"] for job in jobs.values()] == ["build", "test", "release"]
+    for name, job in jobs.items():
+        folder = tmp_path / job["stage"]
+        git(tmp_path, "clone", "-q", two_families, folder)
+        for path in (path for other in job.get("needs", [*artifacts]) for path in artifacts[other]):
+            (folder / "dist").mkdir(exist_ok=True)
+            shutil.copy(path, folder / "dist")
+        env = os.environ | {"PATH": f"{on_path['PATH']}:{TOOLS}", "KBUILD_STORE": str(tmp_path / "store")}
+        env |= {"KBUILD_CACHE_DIR": str(new_cache(folder / ".cache"))} | (fake_gpus(90) if "tags" in job else {})
+        subprocess.run(["sh", "-ec", *job["script"]], cwd=folder, env=env, check=True)
+        artifacts[name] = [
+            path for each in job["artifacts"]["paths"] for path in folder.glob(each + "*" * each.endswith("/"))
+        ]
+        assert artifacts[name]
+    assert api.select("demo", store=tmp_path / "store", sm=90).machines.popitem()[1].untested == ()
+
+
+def test_a_large_matrix_is_shared_out_among_the_jobs_that_github_allows(project):
+    matrix = {
+        "sm": [80, 90, 100], "cuda": ["12.8", "12.9", "13.0"], "python": ["3.10", "3.11", "3.12", "3.13"],
+        "torch": [f"2.{minor}.0" for minor in range(5, 12)], "cpu": ["x86_64", "aarch64"],
+    }  # fmt: skip
+    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in matrix.items())
+    (project / "kbuild.toml").write_text(f'[build]\nabi = "classic"\n[matrix]\n{lines}')
+    cells = {cell.id: cell for cell in api.plan(project).cells}
+    runs_on = ["80=a", "l40s=b", "gh200/aarch64=c", "10.3=d", "aarch64=arm,big"]
+    builds, tests = (
+        api.plan_pipeline(form, project, runs_on=runs_on)["include"] for form in ("github", "github-tests")
+    )
+    assert (len(cells), len(builds) <= 256, len(tests) <= 256) == (504, True, True)
+    assert sorted(name for job in builds for name in job["cells"].split(",")) == sorted(cells)
+    assert {job["runs-on"] for job in builds} == {("ubuntu-24.04",), ("arm", "big")}
+    assert {job["name"] for job in tests} <= {job["name"] for job in builds}
+    routes = {
+        (*job["runs-on"], cells[name].archs[0], cells[name].cpu) for job in tests for name in job["cells"].split(",")
+    }
+    assert routes == {("a", "80", "x86_64"), ("b", "80", "x86_64"), ("c", "90a", "aarch64"), ("d", "100f", "x86_64")}
+    some = builds[7]
+    assert [cell.id for cell in api.plan(project, sm=some["sm"], cell=some["cells"]).cells] == some["cells"].split(",")
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["--format=github", "--json"], "exclude each other"),
+        (["--format=jenkins"], "gitlab"),
+        (["--format=github", "--runs-on=h100"], "names no runner"),
+        (["--format=gitlab", "--runs-on=h100=$(x)"], "names no runner"),
+        (["--format=github", "--runs-on=h10o=x"], "did you mean 'h100'"),
+    ],
+)
+def test_bad_plans(project, args, said):
+    assert said in kbuild("plan", *args, cwd=project, code=2).stderr

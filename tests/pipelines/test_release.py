@@ -1,0 +1,160 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import kbuild as api
+from support import ROOT, append, commit_all, kbuild, unavailable
+
+pytestmark = pytest.mark.toolchain
+
+
+@pytest.fixture
+def release(releasable, tmp_path, torch_python, fake_gpus):
+    python = torch_python()
+
+    def run(*args, gpus=(), code=0, **env):
+        options = ["--store", tmp_path / "store", "--python", python, "--json", *args]
+        report = kbuild("release", *options, cwd=releasable, env=fake_gpus(*gpus) | env, code=code).json
+        jsonschema.validate(report, json.loads((ROOT / "manifests/release-report.schema.json").read_text()))
+        assert (tmp_path / "store").exists() == (run.published or (code == 0 and "--dry-run" not in args))
+        run.published = (tmp_path / "store").exists()
+        return report
+
+    run.published = False
+    return run
+
+
+def outcomes(report):
+    """A star marks what ran this time."""
+    tests = (test for cell in report["cells"] for test in cell["tests"])
+    return {test["arch"]: test["status"] + "*" * bool(test["started_at"]) for test in tests}
+
+
+def test_from_machine_to_machine_until_all_has_passed(release, releasable, tmp_path, cold_cache):
+    first = release("--sm=80,90", gpus=(80, 90), code=3)
+    assert outcomes(first) == {"80": "passed*", "89": "untested", "90a": "passed*"}
+    assert "1 of 2 cells have untested code" in first["error"]["message"]
+
+    cold_cache()
+    failed = release("--sm=80,90", "--untested=a reason", gpus=(89,), FAILING="89", code=1)
+    assert [cell["build"]["cache"] for cell in failed["cells"]] == ["out", "out"]
+    assert outcomes(failed) == {"80": "passed", "89": "failed*", "90a": "passed"}
+    assert outcomes(release("--sm=80,90", "--untested=a reason", code=1))["89"] == "failed"
+
+    done = release("--sm=80,90", gpus=(89,))
+    assert outcomes(done) == {"80": "passed", "89": "passed*", "90a": "passed"}
+    assert [cell["published"]["action"] for cell in done["cells"]] == ["published"] * 2
+    again = release("--sm=80,90", gpus=(80, 89, 90))
+    assert set(outcomes(again).values()) == {"passed"}
+    assert [cell["published"]["action"] for cell in again["cells"]] == ["unchanged"] * 2
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=releasable / "dist", check=True)
+    assert api.select("demo", store=tmp_path / "store", sm=89).machines.popitem()[1].untested == ()
+
+
+def test_a_receipt_counts_only_for_the_same_tests_and_no_lesser_suite(release, releasable):
+    assert outcomes(release("--sm=90", "--dry-run", "--suite=bounded", gpus=(90,))) == {"90a": "passed*"}
+    assert outcomes(release("--sm=90", "--dry-run")) == {"90a": "passed"}
+    assert outcomes(release("--sm=90", "--suite=full", code=3)) == {"90a": "untested"}
+    append(releasable / "tests/test_scale_add.py", "# another")
+    commit_all(releasable)
+    assert outcomes(release("--sm=90", code=3)) == {"90a": "untested"}
+
+
+def test_one_cell_that_fails_holds_back_all(release, releasable):
+    append(releasable / "kernels/scale_add.cu", "#if __CUDA_ARCH__ == 890\n#error not on Ada\n#endif")
+    commit_all(releasable)
+    report = release("--sm=80,90", "--untested=no GPU", code=1)
+    assert [cell["status"] for cell in report["cells"]] == ["failed", "waived"]
+    assert "not on Ada" in Path(report["page"]).read_text()
+
+
+def test_a_wheel_that_was_changed_in_the_folder_is_not_kept(release):
+    (cell,) = release("--sm=90", code=3)["cells"]
+    append(Path(cell["build"]["path"]), "more")
+    (again,) = release("--sm=90", "--untested=no GPU")["cells"]
+    assert (again["build"]["cache"], again["published"]["sha256"]) == ("local", cell["build"]["sha256"])
+
+
+def test_a_machine_of_the_fleet_with_no_wheel(release):
+    report = release("--sm=90", "--untested=no GPU", "--fleet", ROOT / "recipes/fleet.toml", code=1)
+    assert "the fleet's a100" in report["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["--suite=cpu"], "cannot qualify"),
+        (["--runner=host"], "container runner"),
+        (["--channel=Two Words"], "cannot name a channel"),
+        (["--key=missing.pem"], "missing.pem"),
+        (["--fleet=missing.toml"], "missing.toml"),
+        (["--python=missing"], "no Python at missing"),
+        (["--untested= "], "the reason cannot be used"),
+        (["--store=ftp://x/y"], "no store of the kind"),
+        (["--shared-cache=ftp://x/y"], "--shared-cache"),
+        (["--report=."], "is a folder"),
+        (["--ray=local"], "not a Ray cluster's address"),
+    ],
+)
+def test_refusals_come_before_any_build(releasable, args, said):
+    assert said in kbuild("release", *args, cwd=releasable, code=2).stderr
+    assert not (releasable / "dist").exists()
+
+
+def test_uncommitted_changes_are_refused_at_once(releasable):
+    append(releasable / "kernels/scale_add.cu", "// more")
+    assert "commit them" in kbuild("release", cwd=releasable, code=1).stderr
+    assert not (releasable / "dist").exists()
+
+
+def test_the_page_and_the_summary_show_all_and_keep_text_as_text(release, releasable, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("Chromium")
+    attack = "<img src=x onerror=alert(1)> | **b**"
+    append(tmp_path / "fleet.toml", f'[machines."{attack}"]\ngpu = "H100"')
+    append(releasable / "CMakeLists.txt", "target_link_options(_C PRIVATE -Wl,-rpath,/opt/elsewhere)")
+    append(releasable / "kbuild.toml", f'[[waivers]]\ncode = "rpath-leak"\nreason = "{attack}"')
+    commit_all(releasable)
+    options = ["--sm=80,90", f"--untested={attack}", "--fleet", tmp_path / "fleet.toml"]
+    report = release(*options, gpus=(90,), GITHUB_STEP_SUMMARY=tmp_path / "summary")
+
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += [f"--user-data-dir={tmp_path}/browser", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
+    shown = subprocess.check_output(
+        [browser, *flags, "--dump-dom", Path(report["page"]).as_uri()], text=True, timeout=120
+    )
+    assert not re.search(r"<(img|script|link)|\bhref=", shown)
+    sections = dict(re.findall(r'(?s)<h2 id="(\w+)">(.*?)(?=<h2|$)', shown))
+    for name, words in {
+        "cells": [report["cells"][1]["build"]["sha256"], "published"],
+        "timeline": ['class="bar build"', 'class="bar test"'],
+        "cache": [" of 2"],
+        "size": ["sm_89", "sm_90a", " kB"],
+        "findings": ["rpath-leak", "&lt;img"],
+        "fleet": ["native", "fails", "&lt;img"],
+        "receipts": ["Fake 90", "1 passed", "&lt;img"],
+    }.items():
+        assert [word for word in words if word not in sections[name]] == [], name
+    summary = (tmp_path / "summary").read_text().splitlines()
+    assert summary[0] == r"### demo 0.1.0\: published"
+    assert [line.count("|") for line in summary if "|" in line] == [6] * 4
+
+
+@pytest.mark.parametrize(
+    ("variable", "start", "end"),
+    [("GITHUB_ACTIONS", "::group::", "::endgroup::"), ("GITLAB_CI", "section_start:", "section_end:")],
+)
+def test_progress_is_folded_and_the_outcome_is_not(project, toolchain, tmp_path, variable, start, end):
+    options = ["--sm=90", "--shared-cache", tmp_path / "absent", "--shared-cache-read-only"]
+    append(project / "kernels/scale_add.cu", f"#error {variable}")
+    before, inside, after = re.split(
+        f"{start}|{end}", kbuild("build", *options, cwd=project, env={variable: "true"}, code=1).stderr
+    )
+    assert "warning" in before
+    assert "configuring" in inside
+    assert "did not compile" in after

@@ -1,0 +1,114 @@
+import shutil
+
+import pytest
+
+from kbuild.store.choose import backend_for
+from support import append, build, compiled, free_ports, kbuild, serving, sha256
+
+
+@pytest.fixture
+def machine(project, cold_cache, tmp_path_factory):
+    """Builds the project as it is now, on a machine that has compiled nothing."""
+
+    def run(cache, *args, **options):
+        cold_cache()
+        copy = tmp_path_factory.mktemp("checkout") / "demo"
+        shutil.copytree(project, copy)
+        result = kbuild("build", "--sm=90", "--json", "--shared-cache", cache, *args, cwd=copy, **options)
+        return result.json["cells"][0] | {
+            "warnings": [line for line in result.stderr.splitlines() if "warning" in line]
+        }
+
+    return run
+
+
+def edit(project, number):
+    append(project / "kernels/scale_add.cu", f"__device__ int edit{number} = 1;")
+
+
+def test_another_machine_compiles_nothing_and_then_only_what_was_edited(machine, project, store):
+    first, second = machine(store), machine(store)
+    assert compiled(first) == ["kernels/binding.cpp", "kernels/scale_add.cu"]
+    assert (second["status"], second["cache"], second["files"]) == ("cached", "shared", [])
+    assert sha256(second["path"]) == first["sha256"]
+    edit(project, 1)
+    third = machine(store)
+    assert compiled(third) == ["kernels/scale_add.cu"]
+    assert third["sha256"] == build(project, "--no-cache")["sha256"]
+    assert first["warnings"] + second["warnings"] + third["warnings"] == []
+
+
+def test_a_warm_machine_shares_what_it_did_not_compile_and_branches_keep_their_objects(machine, project, folder):
+    original = (project / "kernels/scale_add.cu").read_text()
+    build(project)
+    append(project / "python/demo/__init__.py", "# one")
+    assert compiled(build(project, "--shared-cache", folder)) == []
+    for name in ("dist", ".kbuild"):
+        shutil.rmtree(project / name)
+    edit(project, 1)
+    assert compiled(machine(folder)) == ["kernels/scale_add.cu"]
+    (project / "kernels/scale_add.cu").write_text(original)
+    append(project / "python/demo/__init__.py", "# two")
+    back = machine(folder)
+    assert (back["status"], compiled(back)) == ("built", [])
+
+
+def test_read_only_writes_nothing(machine, project, folder):
+    machine(folder)
+    before = {path: sha256(path) for path in folder.rglob("*") if path.is_file()}
+    edit(project, 1)
+    with serving(folder) as (url, _):
+        for cell in (machine(folder, env={"KBUILD_SHARED_CACHE_READ_ONLY": "true"}), machine(url)):
+            assert (compiled(cell), cell["warnings"]) == (["kernels/scale_add.cu"], [])
+    assert {path: sha256(path) for path in folder.rglob("*") if path.is_file()} == before
+
+
+def test_damage_is_never_used_and_is_mended(machine, folder):
+    first = machine(folder)
+    for path in folder.glob("_cache/1/blobs/*"):
+        path.write_bytes(path.read_bytes()[:-1] + b"!")
+    second = machine(folder)
+    assert (len(compiled(second)), second["sha256"]) == (2, first["sha256"])
+    assert ["does not match its hash" in line for line in second["warnings"]] == [True]
+    assert all(sha256(path) == path.name for path in folder.glob("_cache/1/blobs/*"))
+
+
+def test_a_record_under_another_cells_name_is_refused(project, folder, cold_cache):
+    build(project, "--shared-cache", folder)
+    (first,) = folder.glob("_cache/1/cells/*")
+    append(project / "python/demo/__init__.py", "# one")
+    wanted = build(project, "--shared-cache", folder)["sha256"]
+    (second,) = set(folder.glob("_cache/1/cells/*")) - {first}
+    shutil.copy(first, second)
+    cold_cache()
+    again = build(project, "--shared-cache", folder)
+    assert (again["status"], again["sha256"]) == ("built", wanted)
+
+
+def test_an_unreachable_or_forbidden_cache_is_one_warning(project, s3, tmp_path):
+    append(tmp_path / "file", "")
+    for cache, env, said in (
+        (f"http://user:hunter2@127.0.0.1:{free_ports(1)[0]}/", {}, "cannot be read"),
+        (s3, {"AWS_SECRET_ACCESS_KEY": "hunter2"}, "cannot be read"),
+        (tmp_path / "file/below", {}, "cannot be read"),
+        (tmp_path / "absent", {"KBUILD_SHARED_CACHE_READ_ONLY": 1}, "no such folder"),
+    ):
+        append(project / "python/demo/__init__.py", "# again")
+        text = kbuild("build", "--sm=90", "--shared-cache", cache, cwd=project, env=env).text
+        assert (text.count("warning: the shared cache"), said in text, "hunter2" in text) == (1, True, False)
+
+
+def test_the_build_sees_no_credential_and_cannot_plant_a_file(project, s3, tmp_path):
+    append(tmp_path / "secret", "not for the cache")
+    plant = f"ln -s {tmp_path}/secret /tmp/ccache-made/{'a' * 40} && ! env | grep -q 'AWS_\\\\|s3:'"
+    append(project / "CMakeLists.txt", f'execute_process(COMMAND sh -c "{plant}" COMMAND_ERROR_IS_FATAL ANY)')
+    build(project, "--shared-cache", s3)
+    keys = list(backend_for(s3).keys())
+    assert len(keys) > 4
+    assert not any(key.endswith(sha256(tmp_path / "secret")) for key in keys)
+
+
+def test_it_can_lie_in_a_store_of_wheels(project, folder):
+    kbuild("release", "--sm=90", "--store", folder, "--shared-cache", folder, "--untested=no GPU", cwd=project)
+    assert list(folder.glob("_cache/1/cells/*"))
+    kbuild("store", "check", "--store", folder)
