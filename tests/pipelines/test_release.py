@@ -92,7 +92,7 @@ def test_a_machine_of_the_fleet_with_no_wheel(release):
         (["--suite=cpu"], "cannot qualify"),
         (["--runner=host"], "container runner"),
         (["--channel=Two Words"], "cannot name a channel"),
-        (["--key=missing.pem"], "missing.pem"),
+        (["--key=missing.pem"], "signing key cannot be read"),
         (["--fleet=missing.toml"], "missing.toml"),
         (["--python=missing"], "no Python at missing"),
         (["--untested= "], "the reason cannot be used"),

@@ -63,14 +63,16 @@ def test_read_only_writes_nothing(machine, project, folder):
     assert {path: sha256(path) for path in folder.rglob("*") if path.is_file()} == before
 
 
-def test_damage_is_never_used_and_is_mended(machine, folder):
+def test_damage_is_never_used_and_is_mended(machine, project, folder):
     first = machine(folder)
     for path in folder.glob("_cache/1/blobs/*"):
         path.write_bytes(path.read_bytes()[:-1] + b"!")
     second = machine(folder)
     assert (len(compiled(second)), second["sha256"]) == (2, first["sha256"])
     assert ["does not match its hash" in line for line in second["warnings"]] == [True]
-    assert all(sha256(path) == path.name for path in folder.glob("_cache/1/blobs/*"))
+    assert machine(folder)["cache"] == "shared"
+    append(project / "python/demo/__init__.py", "# one")
+    assert compiled(machine(folder)) == []
 
 
 def test_a_record_under_another_cells_name_is_refused(project, folder, cold_cache):
