@@ -11,10 +11,10 @@ wheel: .venv/.kbuild
 	$(BIN)/kbuild build --locked $(addprefix --sm ,$(SM)) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest -m "not toolchain and not network" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not toolchain and not network" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

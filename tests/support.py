@@ -24,7 +24,7 @@ PROJECTS = ROOT / "tests" / "projects"
 KBUILD = [sys.executable, "-m", "kbuild"]
 TAG = "py3-none-manylinux_2_28_x86_64"
 # Downloads are shared with the developer's own cache. Everything that a build makes is a test's own.
-SHARED = ("toolchains", "torch", "environments", "downloads")
+SHARED = ("toolchains", "torch", "environments", "downloads", "locks")
 USERS_CACHE = cache.cache_root()
 
 

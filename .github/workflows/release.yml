@@ -21,6 +21,10 @@ on:
         description: The runner that plans and publishes.
         type: string
         default: ubuntu-24.04
+      name:
+        description: Starts the names of its artifacts. Each call in one run needs its own.
+        type: string
+        default: kbuild
       recipe:
         description: The recipe, if it is not the repository's default.
         type: string
@@ -126,7 +130,7 @@ jobs:
           kbuild build --locked --sm "$SM" --cell "$CELLS"
       - uses: actions/upload-artifact@v4
         with:
-          name: kbuild-wheels-${{ matrix.name }}
+          name: ${{ inputs.name }}--wheels-${{ matrix.name }}
           # Those of several jobs would overwrite each other. The release writes it again.
           path: |
             dist/*
@@ -149,7 +153,7 @@ jobs:
       # A runner of one's own keeps its workspace from job to job, and empties only this folder.
       - uses: actions/download-artifact@v5
         with:
-          name: kbuild-wheels-${{ matrix.name }}
+          name: ${{ inputs.name }}--wheels-${{ matrix.name }}
           path: ${{ runner.temp }}/dist
       - name: Test
         env:
@@ -159,7 +163,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: kbuild-receipts-${{ matrix.name }}-sm${{ matrix.gpu }}
+          name: ${{ inputs.name }}--receipts-${{ matrix.name }}-sm${{ matrix.gpu }}
           path: ${{ runner.temp }}/dist/*.receipt.json
           overwrite: true
 
@@ -174,7 +178,7 @@ jobs:
       - *install
       - uses: actions/download-artifact@v5
         with:
-          pattern: kbuild-*
+          pattern: ${{ inputs.name }}--*
           merge-multiple: true
           path: dist
       - name: Verify and publish
@@ -194,10 +198,11 @@ jobs:
             export KBUILD_SIGNING_KEY=$RUNNER_TEMP/key.pem
             (umask 077 && printenv SIGNING_KEY >"$KBUILD_SIGNING_KEY")
           fi
-          kbuild release
+          unset VARIABLES SIGNING_KEY
+          kbuild release --no-build
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: release-report
+          name: ${{ inputs.name }}-report
           path: dist/kbuild-release.html
           overwrite: true

@@ -69,13 +69,13 @@ def test_the_workflows_jobs_share_only_artifacts(two_families, tmp_path, on_path
     assert (sorted(cache.rglob("*")), store.exists()) == (shared, False)
 
     git(two_families, "reset", "-q", "--hard", "HEAD~")
-    done = run("done", "h100=own,hopper\na100=ampere\n", untested="no Ada card; $(touch pwned)")
+    done = run("done", "h100=own, hopper\na100=ampere\n", untested="no Ada card; $(touch pwned)")
     assert set(done.results.values()) == {"success"}, done.log
     assert [pair for pair in done.ran if pair[0] == "test"] == [("test", "ampere"), ("test", "own,hopper")]
     assert (done.log.count("from the shared cache"), "compiling" in done.log) == (2, False)
     assert "::add-mask::a b=\n" in done.log
     assert "published" in (tmp_path / "done/job5/STEP_SUMMARY").read_text()
-    assert "$(touch pwned)" in (tmp_path / "done/artifacts/release-report/kbuild-release.html").read_text()
+    assert "$(touch pwned)" in (tmp_path / "done/artifacts/kbuild-report/kbuild-release.html").read_text()
     wheels = sorted(store.rglob("*.whl"))
     assert api.verify(wheels, trust=public).verdict == "pass"
     assert [api.select("demo", store=store, sm=sm).machines.popitem()[1].untested for sm in (80, 90)] == [
@@ -141,6 +141,7 @@ def test_a_large_matrix_is_shared_out_among_the_jobs_that_github_allows(project)
         (["--format=jenkins"], "gitlab"),
         (["--format=github", "--runs-on=h100"], "names no runner"),
         (["--format=gitlab", "--runs-on=h100=$(x)"], "names no runner"),
+        (["--format=github", "--runs-on=h100=a", "--runs-on=h200=b"], "same kind as an earlier entry"),
         (["--format=github", "--runs-on=h10o=x"], "did you mean 'h100'"),
     ],
 )

@@ -66,7 +66,8 @@ def head(session_cache, toolchain):
     folder = Path(tempfile.mkdtemp(prefix="ray"))
     cluster = Cluster(folder)
     yield cluster
-    cluster.kill("head")
+    if "head" in cluster.nodes:
+        cluster.kill("head")
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -157,6 +158,19 @@ def test_each_wheel_is_tested_on_a_node_whose_gpu_fits(cluster, releasable, tmp_
 
     done = kbuild("release", "--untested=no such cards", *options, cwd=releasable).json
     assert [cell["published"]["untested"] for cell in done["cells"]] == [["sm_80"], [], ["sm_100f", "sm_120f"]]
+
+
+def test_the_head_is_killed(cluster, project):
+    """Last, since the others need it."""
+    cluster.join("last")
+
+    def kill(line):
+        if " on last" in line and "head" in cluster.nodes:
+            cluster.kill("head")
+
+    report, said, code = build_while(project, cluster, kill)
+    cluster.kill("last")
+    assert (code, report["cells"][-1]["error"]["kind"]) == (3, "cannot-check"), said
 
 
 def test_a_cluster_that_is_not_there(project):

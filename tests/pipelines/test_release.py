@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 import kbuild as api
-from support import ROOT, append, commit_all, kbuild, unavailable
+from support import ROOT, append, commit_all, kbuild, replace, unavailable
 
 pytestmark = pytest.mark.toolchain
 
@@ -64,6 +64,23 @@ def test_a_receipt_counts_only_for_the_same_tests_and_no_lesser_suite(release, r
     append(releasable / "tests/test_scale_add.py", "# another")
     commit_all(releasable)
     assert outcomes(release("--sm=90", code=3)) == {"90a": "untested"}
+    assert release("--sm=90", "--untested=no GPU")["cells"][0]["published"]["untested"] == ["sm_90a"]
+
+
+def test_a_suite_that_ran_nothing_is_not_waived_and_sees_no_credential(release, releasable):
+    replace(releasable / "tests/test_scale_add.py", "assert os", "pytest.skip(str(os.getenv('AWS_SESSION_TOKEN'))); os")
+    commit_all(releasable)
+    report = release("--sm=90", "--untested=no Blackwell card", gpus=(90,), AWS_SESSION_TOKEN="hunter2", code=3)
+    assert outcomes(report) == {"90a": "untested"}
+    assert re.search("SKIPPED.*: None", report["cells"][0]["tests"][0]["error"]["output"])
+
+
+def test_nothing_is_built_or_published_where_that_was_ruled_out(release, releasable, cold_cache):
+    assert (
+        "has no wheel" in release("--sm=90", "--no-build", "--untested=no GPU", code=1)["cells"][0]["error"]["message"]
+    )
+    assert "/proc/nowhere" in kbuild("release", "--report=/proc/nowhere/page.html", cwd=releasable, code=1).stderr
+    assert not list(releasable.glob("dist/*.whl"))
 
 
 def test_one_cell_that_fails_holds_back_all(release, releasable):

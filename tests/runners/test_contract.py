@@ -113,7 +113,7 @@ def as_user(demo, toolchain):
             sysconfig.get_path("purelib"): "site",
             Path(api.__file__).parent: "own/kbuild",
             toolchain.root: f"cache/toolchains/{toolchain.id}",
-            **{kit: f"cache/torch/{kit.name}" for kit in (cache.cache_root() / "torch").glob("*-headers-*")},
+            **{kit: f"cache/torch/{kit.name}" for kit in (cache.cache_root() / "torch").glob("*-headers-" + "?" * 24)},
         }
         for source, target in copies.items():
             (home / target).parent.mkdir(parents=True, exist_ok=True)

@@ -72,7 +72,8 @@ def _stop(number: int, frame: object) -> NoReturn:
 def main() -> NoReturn:
     code = _run()
     # py-rattler's threads may still call into Python, which aborts an interpreter that is shutting down.
-    if "rattler" in sys.modules:
+    # Ray waits there for a head that is gone.
+    if {"rattler", "ray"} & sys.modules.keys():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()

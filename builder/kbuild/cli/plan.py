@@ -7,6 +7,11 @@ from kbuild.cli import options
 from kbuild.cli.exits import PASSED
 
 
+class _Lines(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "text"
+    envvar_list_splitter = "\n"
+
+
 @click.command("plan")
 @options.selectors
 @click.option(
@@ -14,7 +19,7 @@ from kbuild.cli.exits import PASSED
     help="Print CI jobs: github or github-tests, a matrix each, or gitlab, a child pipeline.",
 )  # fmt: skip
 @click.option(
-    "--runs-on", multiple=True, metavar="KIND=LABELS", envvar="KBUILD_RUNS_ON",
+    "--runs-on", multiple=True, metavar="KIND=LABELS", envvar="KBUILD_RUNS_ON", type=_Lines(),
     help="The CI runners that build for a CPU or test on a GPU: x86_64=big, h100=self-hosted,hopper.",
 )  # fmt: skip
 @options.reporting

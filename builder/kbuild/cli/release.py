@@ -12,6 +12,7 @@ from kbuild.cli.exits import PASSED, exit_code
 @options.runner_option
 @options.env_option
 @options.building
+@click.option("--no-build", is_flag=True, help="Fail where a wheel is not there already.")
 @click.option("--fleet", metavar="FILE", envvar="KBUILD_FLEET", help="Machines, each of which needs a wheel that runs.")
 @click.option(
     "--suite", default="smoke", metavar="NAME", envvar="KBUILD_SUITE", help="smoke (the default), bounded or full."

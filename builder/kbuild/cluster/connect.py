@@ -45,7 +45,9 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
         # The nodes run this very kbuild, whichever they have installed, because it has a say in a wheel's bytes.
         package = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kbuild-")), "kbuild")
         shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
-        stack.callback(ray.shutdown)
+        cluster = None
+        # Without its head Ray would hang there.
+        stack.callback(lambda: (cluster and cluster.gone.is_set()) or ray.shutdown())
         try:
             if found:  # Ray would go on trying for many minutes.
                 socket.create_connection((found[1] or found[2], int(found[3])), _SECONDS_TO_CONNECT).close()
@@ -57,7 +59,10 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
                 "check the address, and that the cluster has this Ray and Python. From outside it, use ray://HOST:PORT"
             )
             raise CannotCheckError(f"Ray at {address} cannot be used", fix=fix, output=str(error)) from None
-        cluster = stack.enter_context(Cluster(notify))
+        host, _, port = (
+            (address if found else ray.get_runtime_context().gcs_address).removeprefix("ray://").rpartition(":")
+        )
+        cluster = stack.enter_context(Cluster((host.strip("[]"), int(port)), notify))
         notify(Progress(address, f"{len(cluster.nodes)} nodes", finished=True))
         yield cluster
 

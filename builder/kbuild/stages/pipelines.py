@@ -75,7 +75,7 @@ def plan_pipeline(
 
 def _runners(entries: Sequence[str]) -> _Runners:
     found = _Runners({}, {})
-    for entry in entries:
+    for entry in filter(str.strip, entries):
         kind, _, text = entry.partition("=")
         name, _, cpu = kind.strip().partition("/")
         labels, gpu = tuple(label.strip() for label in text.split(",")), parse_gpu(name)
@@ -84,13 +84,16 @@ def _runners(entries: Sequence[str]) -> _Runners:
                 f"'{entry}' names no runner", where="--runs-on", fix="write h100=LABEL, or x86_64=LABEL,LABEL"
             )
         if name in _GITHUB_RUNNERS and not cpu:
-            found.by_cpu[name] = labels
+            first = found.by_cpu.setdefault(name, labels)
         elif isinstance(gpu, tuple) and cpu in ("", *_GITHUB_RUNNERS):
-            found.by_gpu[gpu, cpu or "x86_64"] = labels
+            first = found.by_gpu.setdefault((gpu, cpu or "x86_64"), labels)
         else:
             fix = suggestion(name, [*_GITHUB_RUNNERS, *gpus.NVIDIA_NAMES])
             fix = fix if fix.endswith("?") and not cpu else "give one such as x86_64, 90, h100 or gh200/aarch64"
             raise UsageError(f"'{kind}' is not a CPU or a known GPU", where="--runs-on", fix=fix)
+        if first != labels:
+            fix = "give all runners of one kind a label that they share"
+            raise UsageError(f"'{entry}' is of the same kind as an earlier entry", where="--runs-on", fix=fix)
     return found
 
 
@@ -127,6 +130,8 @@ def _gitlab(shards: Sequence[_Shard], runners: _Runners, arguments: Mapping[str,
     jobs: dict[str, Any] = {"workflow": {"rules": [{"when": "always"}]}, "stages": ["build", "test", "release"]}
     for shard in shards:
         first = shard.cells[0]
+        if first.cpu not in ("x86_64", *runners.by_cpu):
+            raise UsageError(f"no runner is named for {first.cpu}", fix=f"give --runs-on {first.cpu}=TAG")
         build = [
             "kbuild",
             "build",
@@ -142,5 +147,7 @@ def _gitlab(shards: Sequence[_Shard], runners: _Runners, arguments: Mapping[str,
             test = job("test", script, tags, "dist/*.receipt.json")
             jobs[f"test {shard.name} on sm_{gpu}"] = test | {"needs": [f"build {shard.name}"]}
     # Named, so that an unset variable fails the job, and does not publish into the runner's home.
-    script = shlex.join(["kbuild", "release", "--out=dist", *options(*arguments)]) + ' --store="$KBUILD_STORE"'
+    script = (
+        shlex.join(["kbuild", "release", "--no-build", "--out=dist", *options(*arguments)]) + ' --store="$KBUILD_STORE"'
+    )
     return jobs | {"release": job("release", script, runners.by_cpu.get("x86_64"), "dist/kbuild-release.html")}

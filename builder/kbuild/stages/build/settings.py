@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kbuild.errors import UsageError
+from kbuild.errors import FailedError, UsageError
 from kbuild.host.python import Interpreter
 from kbuild.host.resources import usable_cores, usable_memory
 from kbuild.model.events import Listener
 from kbuild.model.forms import parse_size
 from kbuild.recipe.load import Project
 from kbuild.stages.build.budget import Budget
+from kbuild.stages.build.cell import Run, failure
 from kbuild.stages.build.job import Job
 from kbuild.stages.build.remote import ClusterBuilder
 from kbuild.stages.build.report import CellResult
@@ -31,6 +32,11 @@ def make_budget(jobs: int | None, threads: int | None, memory: str | None) -> Bu
         raise UsageError("jobs and nvcc threads must be 1 or more", fix="leave them out to use the whole machine")
     allowed = parse_size(memory, "--memory") if memory else int(usable_memory() * _USABLE_SHARE)
     return Budget(usable_cores(), allowed, jobs, threads)
+
+
+def _refuse(jobs: Sequence[Job], run: Run) -> list[CellResult]:
+    fix = "bring the files of a build by this kbuild from these sources, or leave out --no-build"
+    return [failure(job, FailedError(f"{run.out.name} has no wheel for this cell", fix=fix)) for job in jobs]
 
 
 @dataclass
@@ -60,8 +66,10 @@ class Settings:
         *,
         python: Interpreter | None = None,
         trust_out: bool = False,
+        may_build: bool = True,
     ) -> list[CellResult]:
         memory = self._budget.memory if self.memory else None
+        builder = ClusterBuilder(cluster, self.jobs, self.threads, memory) if cluster else None
         return run_jobs(
             work,
             Path(self.out).absolute(),
@@ -72,6 +80,6 @@ class Settings:
             debug_symbols=self.debug_symbols,
             shared=self.shared,
             trust_out=trust_out,
-            elsewhere=ClusterBuilder(cluster, self.jobs, self.threads, memory) if cluster else None,
+            elsewhere=builder if may_build else _refuse,
             notify=notify,
         )

@@ -9,7 +9,7 @@ from kbuild.errors import FailedError, UsageError
 from kbuild.model.events import Listener, ignore
 from kbuild.model.forms import parse_size
 from kbuild.model.store import DEFAULT_CHANNEL, checked_channel, checked_reason
-from kbuild.stages.publish.gate import Candidate, examine
+from kbuild.stages.publish.gate import Candidate, Counts, examine, is_a_pass
 from kbuild.stages.publish.report import Published, PublishReport
 from kbuild.stages.publish.to_store import to_store
 from kbuild.stages.wheels import PathLike, Paths, for_each_wheel, wheel_paths
@@ -47,6 +47,7 @@ def publisher(
     index_url: str | Sequence[str],
     dry_run: bool,
     notify: Listener,
+    counts: Counts = is_a_pass,
 ) -> Callable[[Paths], PublishReport]:
     """Checks the options now, for wheels that may not be built yet."""
     upload_urls, index_urls = ([each] if isinstance(each, str) else each for each in (repository_url, index_url))
@@ -60,7 +61,7 @@ def publisher(
 
     def through(send: Callable[[list[Candidate]], list[Published]]) -> Callable[[Paths], PublishReport]:
         return lambda wheels: PublishReport(
-            dry_run=dry_run, wheels=tuple(send(_candidates(wheels, reason, cap, notify)))
+            dry_run=dry_run, wheels=tuple(send(_candidates(wheels, reason, cap, counts, notify)))
         )
 
     if upload_urls:
@@ -83,9 +84,11 @@ def publisher(
     )
 
 
-def _candidates(wheels: Paths, reason: str, cap: int | None, notify: Listener) -> list[Candidate]:
+def _candidates(wheels: Paths, reason: str, cap: int | None, counts: Counts, notify: Listener) -> list[Candidate]:
     found: dict[str, Candidate] = {}
-    for each in for_each_wheel(wheel_paths(wheels), lambda path, facts: examine(path, facts, cap, notify), notify):
+    for each in for_each_wheel(
+        wheel_paths(wheels), lambda path, facts: examine(path, facts, cap, counts, notify), notify
+    ):
         entry = structs.replace(each.entry, untested_reason=reason)
         if found.setdefault(entry.file, dataclasses.replace(each, entry=entry)).entry.sha256 != entry.sha256:
             raise FailedError(f"two different files are named {entry.file}", fix="publish one of them")

@@ -1,7 +1,7 @@
 """All that is checked of a wheel before anything is published."""
 
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -27,6 +27,13 @@ from kbuild.system.files import sha256_bytes
 
 _NO_COMMIT = "a checkout that has no commit, or that git could not read (see safe.directory)"
 
+# Whether a receipt of a wheel's bytes shows it to be tested.
+Counts = Callable[[Receipt, Manifest], bool]
+
+
+def is_a_pass(receipt: Receipt, _: Manifest) -> bool:
+    return receipt.qualifies and receipt.counts.passed > 0 and receipt.suite in DEFAULT_SUITES
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -38,7 +45,7 @@ class Candidate:
     entry: Entry
 
 
-def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listener) -> Candidate:
+def examine(path: Path, facts: WheelFacts, max_size: int | None, counts: Counts, notify: Listener) -> Candidate:
     manifest = manifest_beside(path, notify)
     require_pass(check_wheel(facts, Against(), path, notify))
     assert facts.metadata
@@ -59,7 +66,7 @@ def examine(path: Path, facts: WheelFacts, max_size: int | None, notify: Listene
             raise UsageError(f"there is no {artifact.file}", where=path.parent, fix=TRAVEL)
 
     images = images_of(facts, manifest)
-    tested, receipts = _tested(path, facts.sha256, Code.of(images), notify)
+    tested, receipts = _tested(path, facts.sha256, Code.of(images), lambda receipt: counts(receipt, manifest), notify)
     metadata = _metadata(path, facts)
     entry = Entry(
         file=facts.file,
@@ -128,7 +135,9 @@ class Code:
         return arch if arch in self.archs else None
 
 
-def _tested(path: Path, sha256: str, code: Code, notify: Listener) -> tuple[dict[str, str], dict[str, bytes]]:
+def _tested(
+    path: Path, sha256: str, code: Code, counts: Callable[[Receipt], bool], notify: Listener
+) -> tuple[dict[str, str], dict[str, bytes]]:
     tested, receipts = dict.fromkeys(code.archs, ""), {}
     for file in beside(path, RECEIPT_SUFFIX):
         data = documents.read_bytes(file)
@@ -139,7 +148,7 @@ def _tested(path: Path, sha256: str, code: Code, notify: Listener) -> tuple[dict
             where = receipt.gpu.name if receipt.gpu else "a machine with no GPU"
             fix = "mend it, or run that suite again if the fault was the machine's. --untested does not waive a failure"
             raise FailedError(f"{path.name} failed its {receipt.suite} suite on {where}", where=file, fix=fix)
-        elif receipt.qualifies and receipt.counts.passed and receipt.gpu and receipt.suite in DEFAULT_SUITES:
+        elif receipt.gpu and counts(receipt):
             gpu = parse_gpu(receipt.gpu.capability)
             if isinstance(gpu, tuple) and (arch := code.tested_by(gpu)):
                 tested[arch] = receipt.gpu.name or receipt.gpu.capability

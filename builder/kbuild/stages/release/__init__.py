@@ -1,6 +1,7 @@
 """Release: build, verify and test every cell, and publish only if all have passed or been waived."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from msgspec import structs
 from kbuild.cluster.connect import connected
 from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
 from kbuild.host.python import find_interpreter
-from kbuild.model.events import Listener, ignore
+from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.store import DEFAULT_CHANNEL, ROOT_FILE
 from kbuild.recipe.git import describe_source
 from kbuild.recipe.load import load_project
@@ -26,14 +27,14 @@ from kbuild.stages.publish.gate import require_clean
 from kbuild.stages.publish.report import PublishReport
 from kbuild.stages.release.checking import check, fleet_objection
 from kbuild.stages.release.page import render
-from kbuild.stages.release.qualifying import Qualifier
+from kbuild.stages.release.qualifying import Qualifier, suffices
 from kbuild.stages.release.report import Phase, ReleasedCell, ReleaseReport
 from kbuild.stages.testing import suite_name
 from kbuild.stages.verify import fleet_of
 from kbuild.stages.wheels import Paths
 from kbuild.store.choose import backend_for
 from kbuild.store.shared import SharedCache
-from kbuild.system.files import write_atomic
+from kbuild.system.files import PendingFile, write_atomic
 
 PAGE_FILE = "kbuild-release.html"
 
@@ -54,6 +55,7 @@ def release(
     nvcc_threads: int | None = None,
     memory: str | None = None,
     no_cache: bool = False,
+    no_build: bool = False,
     debug_symbols: bool = False,
     shared_cache: PathLike | None = None,
     shared_cache_read_only: bool = False,
@@ -86,8 +88,13 @@ def release(
     page = Path(report or Path(out, PAGE_FILE)).absolute()
     if page.is_dir():
         raise UsageError(f"{page} is a folder", where="--report", fix="name a file")
+    if no_build and no_cache:
+        raise UsageError("--no-build and --no-cache exclude each other", fix="leave one out")
     machines = fleet_of(fleet)
-    send = publisher(store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, notify)
+    counts = functools.partial(suffices, named)
+    send = publisher(
+        store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, notify, counts
+    )
     if not repository_url:
         backend_for(store).read(ROOT_FILE)
     shared = None if shared_cache is None else SharedCache(shared_cache, shared_cache_read_only, notify)
@@ -101,10 +108,12 @@ def release(
 
     phases: list[Phase] = []
     with connected(ray, notify) as cluster:
+        with PendingFile(page):  # That it can be written. The last one must not seem to speak for this release.
+            page.unlink(missing_ok=True)
         qualifier = Qualifier(named, pythons, untested is not None, cluster, notify)
         qualifier.foretell([job.cell for job in work], Path(out))
         with _phase(phases, "build"):
-            built = settings.run(work, cluster, notify, trust_out=True)
+            built = settings.run(work, cluster, notify, trust_out=True, may_build=not no_build)
         with _phase(phases, "verify"):
             checked = check(built, machines, notify)
         with _phase(phases, "test"):
@@ -132,7 +141,10 @@ def release(
         error=Failure.of(error) if error else None,
         page=str(page),
     )
-    write_atomic(page, render(result))
+    try:
+        write_atomic(page, render(result))
+    except OSError as failure:  # The wheels may be published by now.
+        notify(Notice(f"{page} was not written: {failure.strerror}", warning=True))
     return result
 
 
@@ -154,7 +166,7 @@ def _objection(cells: Sequence[ReleasedCell]) -> KbuildError | None:
     if untested := [each for each in cells if each.status == "untested"]:
         return CannotCheckError(
             f"{len(untested)} of {len(cells)} cells have untested code, so nothing was published",
-            fix=f"bring their receipts or give --untested REASON, {again}",
+            fix=f"see why for each, {again}",
         )
     return None
 

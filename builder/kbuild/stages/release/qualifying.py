@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +14,11 @@ from kbuild.model.arch import capability_of, parse_gpu, sorted_archs
 from kbuild.model.cells import Cell
 from kbuild.model.events import Listener, Notice
 from kbuild.model.gpus import Capability
+from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES, SuiteName
 from kbuild.stages.build.report import Failure
-from kbuild.stages.publish.gate import Code
+from kbuild.stages.publish.gate import Code, is_a_pass
 from kbuild.stages.release.checking import Checked
 from kbuild.stages.release.report import ArchTest, ReleasedCell, Status
 from kbuild.stages.testing.remote import on_cluster
@@ -32,13 +32,17 @@ _WORST_FIRST: tuple[Status, ...] = ("failed", "untested", "waived", "passed")
 _SUITES = list(DEFAULT_SUITES)  # Each on a GPU stands for those before it.
 
 
-@dataclass(frozen=True)
+def suffices(suite: SuiteName, receipt: Receipt, manifest: Manifest) -> bool:
+    current = manifest.tests is not None and receipt.tests_sha256 == manifest.tests.sha256
+    return is_a_pass(receipt, manifest) and current and receipt.suite in _SUITES[_SUITES.index(suite) :]
+
+
 class Qualifier:
-    suite: SuiteName
-    pythons: tuple[str, ...]
-    waived: bool
-    cluster: "Cluster | None"
-    notify: Listener
+    def __init__(
+        self, suite: SuiteName, pythons: tuple[str, ...], waived: bool, cluster: "Cluster | None", notify: Listener
+    ) -> None:
+        self.suite, self.pythons, self.waived, self.cluster, self.notify = suite, pythons, waived, cluster, notify
+        self._local = set() if cluster else {gpu.capability for gpu in host_gpus().visible}
 
     def foretell(self, cells: Sequence[Cell], out: Path) -> None:
         """Says before a long build what cannot be tested after it."""
@@ -76,34 +80,39 @@ class Qualifier:
 
     def _gpus_for(self, code: Code, arch: str, cpu: str) -> list[Capability]:
         """The one that the code was compiled for comes first."""
-        if self.cluster:
-            gpus = {node.gpu for node in self.cluster.nodes if node.gpu and node.cpu == cpu}
-        else:
-            gpus = {gpu.capability for gpu in host_gpus().visible}
+        # A node that was lost since still counts, or its loss would be waived.
+        gpus = {n.gpu for n in self.cluster.met if n.gpu and n.cpu == cpu} if self.cluster else self._local
         return sorted(
             (gpu for gpu in gpus if code.tested_by(gpu) == arch), key=lambda gpu: (gpu != capability_of(arch), gpu)
         )
 
     def _test(self, wheel: Checked, arch: str) -> ArchTest:
+        failed = None
         try:
-            receipts = self._receipts(wheel, arch)
+            receipts, gpus = self._receipts(wheel, arch), self._gpus_for(wheel.code, arch, wheel.manifest.platform.cpu)
             # A failure stands until its own suite passes on that kind of GPU.
-            failed = next((each for each in receipts if each.verdict != "pass"), None)
-            tests, gpus = wheel.manifest.tests, self._gpus_for(wheel.code, arch, wheel.manifest.platform.cpu)
-            if failed and not (failed.suite == self.suite and _gpu_of(failed) in gpus):
-                return _judged(arch, failed)
-            for each in () if failed else receipts:
-                enough = each.suite in _SUITES[_SUITES.index(self.suite) :]
-                if enough and each.qualifies and each.counts.passed and tests and each.tests_sha256 == tests.sha256:
-                    return _judged(arch, each)
-            if not gpus:
-                fix = "run `kbuild test` on one and copy its receipt beside the wheel, or give --untested REASON"
-                raise CannotCheckError(f"{self._place} has no GPU for sm_{arch}", fix=fix)
-            return self._run(wheel, arch, (failed and _gpu_of(failed)) or gpus[0])
+            if failed := next((each for each in receipts if each.verdict != "pass"), None):
+                gpu = _gpu_of(failed)
+                return (
+                    self._run(wheel, arch, gpu)
+                    if gpu in gpus and gpu and failed.suite == self.suite
+                    else _judged(arch, failed)
+                )
+            if passed := next((each for each in receipts if suffices(self.suite, each, wheel.manifest)), None):
+                return _judged(arch, passed)
+            if gpus and wheel.manifest.tests:
+                return self._run(wheel, arch, gpus[0])
         except (KbuildError, OSError) as error:
             known = error if isinstance(error, KbuildError) else FailedError.of(error)
-            status: Status = "failed" if known.kind != "cannot-check" else "waived" if self.waived else "untested"
-            return ArchTest(arch=arch, status=status, error=Failure.of(known))
+            # A test that broke down is never waived.
+            status: Status = "untested" if known.kind == "cannot-check" and not failed else "failed"
+            return ArchTest(arch=arch, status=status, receipt=failed, error=Failure.of(known))
+        if gpus:
+            lack = CannotCheckError("the project has no tests", fix="add some, or give --untested REASON")
+        else:
+            fix = "run `kbuild test` on one and copy its receipt beside the wheel, or give --untested REASON"
+            lack = CannotCheckError(f"{self._place} has no GPU for sm_{arch}", fix=fix)
+        return ArchTest(arch=arch, status="waived" if self.waived else "untested", error=Failure.of(lack))
 
     def _receipts(self, wheel: Checked, arch: str) -> list[Receipt]:
         found = (

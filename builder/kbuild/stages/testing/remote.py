@@ -35,7 +35,7 @@ def on_cluster(cluster: "Cluster", wheel: Path, trial: Trial, notify: Listener) 
 def _needs(cluster: "Cluster", manifest: Manifest, trial: Trial) -> Needs:
     cpu, code = manifest.platform.cpu, manifest.gpu
     if trial.suite == "cpu":
-        return Needs(cpu=cpu)
+        return Needs(cpu=cpu, cores=1)
     wanted = [trial.gpu] if trial.gpu else ALL_CAPABILITIES
     native = Needs(cpu=cpu, gpus=tuple(gpu for gpu in wanted if loaded_on(gpu, code.sass)))
     if any(map(native.fits, cluster.nodes)):

@@ -14,6 +14,7 @@ from kbuild.errors import FailedError
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import Counts
 from kbuild.stages.testing.environment import Environment
+from kbuild.store.secrets import is_secret
 from kbuild.system.process import Command, Finished, run
 
 _NO_TESTS_COLLECTED = 5
@@ -67,6 +68,8 @@ def run_suite(
     }
     (folder / "request.json").write_text(json.dumps(request))
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST_", "KBUILD_"))}
+    # A release holds the store's credentials, and pytest prints the environment with many a failure.
+    env = {name: value for name, value in env.items() if not is_secret(name)}
     env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": str(folder / "tmp"), **variables}
     env |= {
         "VIRTUAL_ENV": str(environment.python.parents[1]),
