@@ -42,6 +42,8 @@ def test_from_machine_to_machine_until_all_has_passed(release, releasable, tmp_p
     assert "1 of 2 cells have untested code" in first["error"]["message"]
 
     cold_cache()
+    for manifest in releasable.glob("dist/*.manifest.json"):
+        replace(manifest, '"packaging": "', '"packaging": "1')
     failed = release("--sm=80,90", "--untested=a reason", gpus=(89,), FAILING="89", code=1)
     assert [cell["build"]["cache"] for cell in failed["cells"]] == ["out", "out"]
     assert outcomes(failed) == {"80": "passed", "89": "failed*", "90a": "passed"}

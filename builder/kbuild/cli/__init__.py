@@ -35,7 +35,7 @@ from kbuild.cli import (
 )
 from kbuild.cli.exits import exit_code
 from kbuild.cli.options import debug_option
-from kbuild.errors import FailedError, KbuildError, UsageError
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
 from kbuild.version import __version__
 
 
@@ -113,4 +113,8 @@ def _explained(error: Exception) -> KbuildError:
         return UsageError(error.format_message(), fix=f"see `{context.command_path if context else 'kbuild'} --help`")
     if isinstance(error, OSError):
         return FailedError.of(error)
+    if isinstance(error, ModuleNotFoundError) and not (error.name or "kbuild").startswith("kbuild"):
+        return CannotCheckError(
+            f"this needs {error.name}, which is missing", fix="install kbuild with its dependencies"
+        )
     return FailedError(f"a bug in kbuild: {error!r}", fix="run it again with --debug, and report the traceback")

@@ -11,7 +11,7 @@ from kbuild.errors import KbuildError
 from kbuild.formats import documents
 from kbuild.model.events import ignore
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Artifact, Manifest
-from kbuild.stages.build.job import Job, key_of
+from kbuild.stages.build.job import Job, key_of, this_kbuild
 from kbuild.store.shared import Blob, SharedCache
 from kbuild.system import cache
 from kbuild.system.files import CHUNK, PendingFile, sealed, sha256_file, unsealed, write_atomic
@@ -71,7 +71,9 @@ def delivered(out: Path) -> dict[str, Finished]:
     for path in sorted(out.glob(f"*.whl{MANIFEST_SUFFIX}")):
         with contextlib.suppress(KbuildError, OSError):
             its = documents.read(path, Manifest, MANIFEST_VERSION, ignore)
-            key = key_of(its.kbuild, its.source.digest, its.recipe, its.cell, its.toolchain.lock)
+            # The machine that built it may have had other versions of kbuild's dependencies.
+            builder = msgspec.structs.replace(its.kbuild, libraries=this_kbuild().libraries)
+            key = key_of(builder, its.source.digest, its.recipe, its.cell, its.toolchain.lock)
             found[key] = its, {each.file: out / each.file for each in _artifacts(its)}
     return found
 
