@@ -165,3 +165,11 @@ def test_headers_that_come_by_an_option_are_not_stale_either(tmp_path, option):
     units(tmp_path, "a.cu", "--sm=90", f"--option={option}")
     replace(tmp_path / "inc/v.h", "1", "2")
     units(tmp_path, "a.cu", "--sm=90", f"--option={option}", code=1)
+
+
+@pytest.mark.parametrize(("meaning", "cached"), [("<cuda/std/name>", True), ('"own.h"', False)])
+def test_an_include_by_macro_is_cached_only_if_it_is_the_toolkits(tmp_path, meaning, cached):
+    append(tmp_path / "own.h", "")
+    append(tmp_path / "a.cu", f"#define HEADER(name) {meaning}\n#include HEADER(cstdint)\n__global__ void k() {{}}")
+    runs = [kbuild("compile", "a.cu", "--sm=90", "--json", cwd=tmp_path).json["units"][0] for _ in range(2)]
+    assert [unit["cached"] for unit in runs] == [False, cached]

@@ -15,7 +15,7 @@ from kbuild.toolchain.nvrtc import Unit
 
 MOST_BYTES = 64 << 20
 _PRELUDE = "kbuild_runtime.h"
-_INCLUDE = re.compile(r"""(?m)^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w))""")
+_INCLUDE = re.compile(r"""(?m)^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))""")
 _HOST_ONLY = re.compile(
     r"(torch|ATen|c10|pybind11|THC|sys|nvtx3|cub/device)/.*|thrust/(?!complex|pair|tuple|functional).*|cub/cub\.cuh"
     r"|(Python|cublas\w*|cudnn\w*|cusparse\w*|cusolver\w*|cufft|curand|nccl|nvToolsExt|unistd)\.h"
@@ -60,19 +60,22 @@ def unit_for(path: Path, folders: Sequence[Path], toolkit: Sequence[Path], optio
     given = (re.fullmatch(r"(?:-I=?|--include-path=)(.+)", option) for option in options)
     folders = [*folders, *(Path(found[1]).absolute() for found in given if found)]
     known = not any(re.match(r"--?(pre-include|include$|include=|I$|include-path$)", option) for option in options)
+    macros: set[str] = set()
     while waiting:
         including = waiting.pop()
         for quoted, angled, macro in _INCLUDE.findall(texts[including]):
             name, places = quoted or angled, [*([including.parent] if quoted else []), *folders]
             found = next((place / name for place in places if (place / name).is_file()), None)
             if macro:
-                known = False
+                macros.add(macro)
             elif found and (found := found.resolve()) not in texts:
                 texts[found] = read_source(found)
                 waiting.append(found)
             elif not found and _HOST_ONLY.fullmatch(name):
                 shims[name] = _shim(name, toolkit)
-    shims[_PRELUDE] = _prelude("\n".join(texts.values()))
+    code = "\n".join(texts.values())
+    known = known and all(_names_libcudacxx(macro, code, options) for macro in macros)
+    shims[_PRELUDE] = _prelude(code)
     headers = [f"{file} {text}" for file, text in texts.items() if file != path]
     return Unit(
         name=str(path),
@@ -81,6 +84,13 @@ def unit_for(path: Path, folders: Sequence[Path], toolkit: Sequence[Path], optio
         shims=dict(sorted(shims.items())),
         headers=hashlib.sha256("\0".join(headers).encode()).hexdigest() if known else None,
     )
+
+
+def _names_libcudacxx(macro: str, code: str, options: Sequence[str]) -> bool:
+    """As CUTLASS's CUDA_STD_HEADER does. The toolkit's headers are in the cache's key already."""
+    meanings = re.findall(rf"define[ \t]+{macro}\b(?:\(.*?\))?(.*)", code)
+    toolkits = all(re.fullmatch(r"\s*<(cccl/)?cuda/std/\w+>\s*", each) for each in meanings)
+    return bool(meanings) and toolkits and not any(macro in option for option in options)
 
 
 def _shim(name: str, toolkit: Sequence[Path]) -> str:
@@ -94,14 +104,15 @@ def _shim(name: str, toolkit: Sequence[Path]) -> str:
 
 def _prelude(code: str) -> str:
     """Stand-ins for the runtime functions that are called, and the types that nvcc gives every file."""
-    called = set(re.findall(r"\b(cuda[A-Z]\w*)\s*\(", code))
+    called = set(re.findall(r"(cuda(?<!\wcuda)[A-Z]\w*)\s*\(", code))
     lines = ["#include <cuda/std/cstdint>", "#include <cuda/std/climits>", _INTEGERS, _TYPES]
     lines += [
         f"#define {name} {value}"
         for name, value in _MACROS.items()
-        if not re.search(rf"define\s+{name}\b|\b{name}\s*=[^=]", code)
+        # Each pattern starts with plain text, which makes it fast on megabytes of headers.
+        if not (re.search(rf"define\s+{name}\b", code) or re.search(rf"{name}(?<!\w{name})\s*=[^=]", code))
     ]
-    if "<<<" in code or re.search(r"\bcuda[A-Z]", code):
+    if "<<<" in code or re.search(r"cuda(?<!\wcuda)[A-Z]", code):
         lines += ["#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__", "#include <cuda_runtime.h>"]
         lines += ["#include <cuda_device_runtime_api.h>"]
     for name in sorted(name for name in called if not re.search(r"_t$|GridDependency|ProgrammaticLaunch", name)):

@@ -141,7 +141,9 @@ def _cache(cells: Sequence[ReleasedCell]) -> str:
 
 
 def _sizes(cells: Sequence[ReleasedCell]) -> str:
-    targets = sorted({name for cell in cells for name in cell.code_sizes}, key=lambda name: (numbers(name), name))
+    targets = sorted(
+        {name for cell in cells for name in cell.code_sizes}, key=lambda name: (numbers(name.rpartition("_")[2]), name)
+    )
     rows = (
         (
             cell.id,
@@ -153,7 +155,7 @@ def _sizes(cells: Sequence[ReleasedCell]) -> str:
         for cell in cells
         if cell.build.size
     )
-    return _table(["Wheel", *targets], rows)
+    return _table(["Wheel, compressed", *targets], rows)
 
 
 def _findings(cells: Sequence[ReleasedCell]) -> str:
