@@ -88,3 +88,14 @@ def test_schemas_and_reference_pages_are_current():
 def test_every_code_is_explained():
     page = (ROOT / "docs/findings.md").read_text()
     assert [code for code in CODES if f"| `{code}` |" not in page] == []
+
+
+def test_this_repositorys_release_opens_and_its_receipt_is_of_the_sm90_wheel():
+    def read(pattern, kind):
+        return [documents.read(path, kind, 1, pytest.fail) for path in ROOT.glob(f"manifests/*.whl{pattern}")]
+
+    manifests = {each.cell.sm: each for each in read(".manifest.json", Manifest)}
+    (receipt,) = read(".*.receipt.json", Receipt)
+    assert {sm: each.source.dirty for sm, each in manifests.items()} == {"80": False, "90": False, "100": False}
+    assert (receipt.wheel, receipt.tests_sha256) == (manifests["90"].wheel, manifests["90"].tests.sha256)
+    assert (receipt.qualifies, receipt.gpu.capability) == (True, "9.0")

@@ -36,7 +36,7 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
 
         from kbuild.cluster.tasks import Cluster
     except ModuleNotFoundError:
-        raise CannotCheckError("--ray needs Ray", fix="install kbuild with its extra: pip install '.[ray]'") from None
+        raise CannotCheckError("--ray needs Ray", fix="pip install 'kbuild[ray]'") from None
     if ray.is_initialized():
         raise UsageError("this process is connected to Ray already", fix="call ray.shutdown() first")
 
