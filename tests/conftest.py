@@ -1,5 +1,6 @@
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from kbuild.system.process import run
 from kbuild.toolchain.compilers import installed_toolchain
 from kbuild.toolchain.conda import Channel
 from kbuild.toolchain.sites import locked_torch
-from support import build, commit_all, new_cache
+from support import build, commit_all, new_cache, unavailable
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -188,3 +189,12 @@ def fake_gpus(sandboxed, tmp_path_factory):
         "FAKE_GPUS": "".join(f"{sm} " for sm in sms),
         "FAKE_DRIVER": driver,
     }
+
+
+@pytest.fixture
+def browse(toolchain, tmp_path):
+    """What a real browser without a network makes of a page."""
+    browser = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("chromium")
+    offline = [toolchain.root / "opt/kbuild/bin/bwrap", "--dev-bind", "/", "/", "--unshare-net"]
+    options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    return lambda page: subprocess.check_output([*offline, browser, *options, page.as_uri()], text=True, timeout=120)

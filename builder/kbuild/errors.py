@@ -48,6 +48,10 @@ class CannotCheckError(KbuildError):
     kind = "cannot-check"
 
 
+def explained(error: KbuildError | OSError) -> KbuildError:
+    return error if isinstance(error, KbuildError) else FailedError.of(error)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A fix for a misspelt name: the nearest known one, or else all of them."""
     import difflib

@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import jsonschema
 import pytest
 
 import kbuild as api
-from support import ROOT, append, commit_all, kbuild, replace, unavailable
+from support import ROOT, append, commit_all, kbuild, replace
 
 pytestmark = pytest.mark.toolchain
 
@@ -132,8 +130,7 @@ def test_uncommitted_changes_are_refused_at_once(releasable):
     assert not (releasable / "dist").exists()
 
 
-def test_the_page_and_the_summary_show_all_and_keep_text_as_text(release, releasable, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("Chromium")
+def test_the_page_and_the_summary_show_all_and_keep_text_as_text(release, releasable, browse, tmp_path):
     attack = "<img src=x onerror=alert(1)> | **b**"
     append(tmp_path / "fleet.toml", f'[machines."{attack}"]\ngpu = "H100"')
     append(releasable / "CMakeLists.txt", "target_link_options(_C PRIVATE -Wl,-rpath,/opt/elsewhere)")
@@ -142,11 +139,7 @@ def test_the_page_and_the_summary_show_all_and_keep_text_as_text(release, releas
     options = ["--sm=80,90", f"--untested={attack}", "--fleet", tmp_path / "fleet.toml"]
     report = release(*options, gpus=(90,), GITHUB_STEP_SUMMARY=tmp_path / "summary")
 
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += [f"--user-data-dir={tmp_path}/browser", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
-    shown = subprocess.check_output(
-        [browser, *flags, "--dump-dom", Path(report["page"]).as_uri()], text=True, timeout=120
-    )
+    shown = browse(Path(report["page"]))
     assert not re.search(r"<(img|script|link)|\bhref=", shown)
     sections = dict(re.findall(r'(?s)<h2 id="(\w+)">(.*?)(?=<h2|$)', shown))
     for name, words in {

@@ -17,7 +17,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 import kbuild as api
 from releases import receipt
-from support import ROOT, append, build, commit_all, git, kbuild, read_zip, replace, sha256, unavailable
+from support import ROOT, append, build, commit_all, git, kbuild, read_zip, replace, sha256
 
 
 def refused(folder, *args, code=1):
@@ -280,21 +280,14 @@ def test_the_sbom_is_valid_cyclonedx(cells):
     )
 
 
-def test_in_a_real_browser_reasons_stay_text(folder, release, toolchain, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        unavailable("chromium")
+def test_in_a_real_browser_reasons_stay_text(folder, release, browse):
     reason = "</bdi><script>document.title='run'</script><img src=x onerror=alert(1)> &amp; 显卡"
     wheel = release(80, tested=False)
     api.publish([wheel, release(90)], store=folder, untested=reason)
     api.store_yank("demo", "1.0", sm=90, reason=reason, store=folder)
-    offline = [toolchain.root / "opt/kbuild/bin/bwrap", "--dev-bind", "/", "/", "--unshare-net"]
-    options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    dom = subprocess.run(
-        [*offline, chromium, *options, (folder / "index.html").as_uri()], capture_output=True, text=True, timeout=120
-    )
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(dom.stdout)
+    parser.feed(browse(folder / "index.html"))
     assert not {"script", "img"} & set(tags)
     assert texts.count(reason) == 3
     assert {f"sha256:{sha256(wheel)}", f"kbuild install demo==1.0 --store '{folder}'", "Hopper"} <= set(texts)

@@ -35,7 +35,7 @@ from kbuild.cli import (
 )
 from kbuild.cli.exits import exit_code
 from kbuild.cli.options import debug_option
-from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError, explained
 from kbuild.version import __version__
 
 
@@ -106,13 +106,11 @@ def _run() -> int:
 
 
 def _explained(error: Exception) -> KbuildError:
-    if isinstance(error, KbuildError):
-        return error
+    if isinstance(error, KbuildError | OSError):
+        return explained(error)
     if isinstance(error, click.ClickException):
         context = getattr(error, "ctx", None)
         return UsageError(error.format_message(), fix=f"see `{context.command_path if context else 'kbuild'} --help`")
-    if isinstance(error, OSError):
-        return FailedError.of(error)
     if isinstance(error, ModuleNotFoundError) and not (error.name or "kbuild").startswith("kbuild"):
         return CannotCheckError(
             f"this needs {error.name}, which is missing", fix="install kbuild with its dependencies"

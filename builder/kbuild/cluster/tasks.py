@@ -16,7 +16,7 @@ from ray import exceptions
 from ray.util.queue import Queue
 
 from kbuild.cluster.nodes import Needs, Node, describe, look_around
-from kbuild.errors import CannotCheckError, FailedError, KbuildError
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, explained
 from kbuild.model.events import Event, Listener, Notice, Progress
 from kbuild.system.process import Cancelled
 
@@ -56,7 +56,7 @@ def _on_node(
     try:
         return function(*arguments, notify), node
     except (KbuildError, OSError) as error:
-        return error if isinstance(error, KbuildError) else FailedError.of(error), node
+        return explained(error), node
 
 
 @contextlib.contextmanager

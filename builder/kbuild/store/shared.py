@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from kbuild.errors import FailedError, KbuildError, UsageError
+from kbuild.errors import FailedError, KbuildError, UsageError, explained
 from kbuild.model.events import Listener, Notice
 from kbuild.model.forms import Sha256
 from kbuild.store.backend import attempts, checked
@@ -105,5 +105,5 @@ class SharedCache:
 
 
 def _cause(error: KbuildError | OSError) -> str:
-    known = error if isinstance(error, KbuildError) else FailedError.of(error)
+    known = explained(error)
     return "; ".join(filter(None, [known.message, known.fix]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from kbuild.errors import FailedError, KbuildError
+from kbuild.errors import KbuildError, explained
 from kbuild.model.events import Listener, Progress
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Artifact, Manifest, Source
 from kbuild.stages.build import cmake, finished, pep517
@@ -97,8 +97,9 @@ def build_cell(job: Job, tools: Tools, run: Run) -> CellResult:
 
 def failure(job: Job, error: KbuildError | OSError) -> CellResult:
     findings = error.findings if isinstance(error, GateError) else ()
-    known = error if isinstance(error, KbuildError) else FailedError.of(error)
-    return CellResult(id=job.cell.id, sm=job.cell.sm, status="failed", error=Failure.of(known), findings=findings)
+    return CellResult(
+        id=job.cell.id, sm=job.cell.sm, status="failed", error=Failure.of(explained(error)), findings=findings
+    )
 
 
 def _build(workspace: Workspace, run: Run) -> CellResult:

@@ -34,13 +34,13 @@ def _read(entry: Path) -> Finished | None:
         manifest = _decoded(unsealed(entry.name, (entry / _INDEX).read_bytes()))
     except OSError:
         return None
-    return whole(manifest, {each.file: entry / each.sha256 for each in _artifacts(manifest)}) if manifest else None
+    return whole(manifest, {each.file: entry / each.sha256 for each in artifacts(manifest)}) if manifest else None
 
 
 def store(job: Job, manifest: Manifest, files: dict[str, Path]) -> None:
     """Files are named by their hashes and the index comes last, so no order of writers can mislead a reader."""
     with cache.using("cells", job.key) as entry:
-        for artifact in _artifacts(manifest):
+        for artifact in artifacts(manifest):
             with PendingFile(entry / artifact.sha256) as pending, files[artifact.file].open("rb") as source:
                 shutil.copyfileobj(source, pending.file, CHUNK)
                 pending.commit()
@@ -52,7 +52,7 @@ def fetch(job: Job, shared: SharedCache) -> bool:
     if (manifest := _decoded(shared.record(f"cells/{job.key}"))) is None:
         return False
     with cache.using("cells", job.key) as entry:
-        if not all(shared.fetch(Blob(each.sha256, each.size), entry / each.sha256) for each in _artifacts(manifest)):
+        if not all(shared.fetch(Blob(each.sha256, each.size), entry / each.sha256) for each in artifacts(manifest)):
             return False
         write_atomic(entry / _INDEX, sealed(job.key, msgspec.json.encode(manifest)))
     return True
@@ -60,7 +60,7 @@ def fetch(job: Job, shared: SharedCache) -> bool:
 
 def send(job: Job, manifest: Manifest, files: dict[str, Path], shared: SharedCache, *, replace: bool) -> None:
     if shared.writable and (replace or shared.record(f"cells/{job.key}") is None):
-        for artifact in _artifacts(manifest):
+        for artifact in artifacts(manifest):
             shared.send(Blob(artifact.sha256, artifact.size), files[artifact.file])
         shared.update(f"cells/{job.key}", lambda _: msgspec.json.encode(manifest))
 
@@ -74,13 +74,13 @@ def delivered(out: Path) -> dict[str, Finished]:
             # The machine that built it may have had other versions of kbuild's dependencies.
             builder = msgspec.structs.replace(its.kbuild, libraries=this_kbuild().libraries)
             key = key_of(builder, its.source.digest, its.recipe, its.cell, its.toolchain.lock)
-            found[key] = its, {each.file: out / each.file for each in _artifacts(its)}
+            found[key] = its, {each.file: out / each.file for each in artifacts(its)}
     return found
 
 
 def whole(manifest: Manifest, files: dict[str, Path]) -> Finished | None:
     with contextlib.suppress(OSError):
-        if all(sha256_file(files[each.file]) == each.sha256 for each in _artifacts(manifest)):
+        if all(sha256_file(files[each.file]) == each.sha256 for each in artifacts(manifest)):
             return manifest, files
     return None
 
@@ -91,5 +91,5 @@ def _decoded(data: bytes | None) -> Manifest | None:
     return None
 
 
-def _artifacts(manifest: Manifest) -> list[Artifact]:
+def artifacts(manifest: Manifest) -> list[Artifact]:
     return [each for each in (manifest.wheel, manifest.symbols) if each]

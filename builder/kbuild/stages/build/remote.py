@@ -17,6 +17,7 @@ from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.manifest import Builder, Manifest
 from kbuild.stages.build.budget import Budget
 from kbuild.stages.build.cell import Run, failure, keep
+from kbuild.stages.build.finished import artifacts
 from kbuild.stages.build.job import Job, this_kbuild
 from kbuild.stages.build.report import CellResult
 from kbuild.stages.build.schedule import run_jobs
@@ -104,7 +105,7 @@ def _receive(job: Job, run: Run, delivery: _Delivery) -> CellResult:
         return result
     manifest = msgspec.json.decode(delivery.files[Path(result.manifest).name], type=Manifest)
     with tempfile.TemporaryDirectory(prefix="kbuild-") as folder:
-        files = {each.file: Path(folder, each.file) for each in (manifest.wheel, manifest.symbols) if each}
+        files = {each.file: Path(folder, each.file) for each in artifacts(manifest)}
         for name, path in files.items():
             path.write_bytes(delivery.files[name])
         kept = keep(job, run, manifest, files)

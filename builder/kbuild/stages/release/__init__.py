@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from kbuild.cluster.connect import connected
-from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError, explained
 from kbuild.host.python import find_interpreter
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.store import DEFAULT_CHANNEL, ROOT_FILE
@@ -177,5 +177,5 @@ def _publish(
     try:
         done = {each.file: each for each in send([each.build.path for each in cells if each.build.path]).wheels}
     except (KbuildError, OSError) as error:
-        return cells, error if isinstance(error, KbuildError) else FailedError.of(error)
+        return cells, explained(error)
     return [structs.replace(each, published=done[each.build.wheel or ""]) for each in cells], None

@@ -12,6 +12,7 @@ from kbuild.model.fleet import Fleet
 from kbuild.model.manifest import Manifest
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.stages.build.report import CellResult, Failure
+from kbuild.stages.inspect import describe
 from kbuild.stages.publish.gate import Code, images_of
 from kbuild.stages.release.report import ReleasedCell
 from kbuild.stages.verify import Against, check_wheel
@@ -34,16 +35,13 @@ def check(built: Sequence[CellResult], fleet: Fleet | None, notify: Listener) ->
         manifest, report = manifest_beside(path, notify), check_wheel(facts, Against(strict=True), path, notify)
         # Apart from the verdict, since no family's wheel is meant for every machine.
         fits = check_wheel(facts, Against(fleet=fleet), None, notify).fleet_details if fleet else None
-        sizes: dict[str, int] = {}
-        for target, size in (pair for library in manifest.libraries for pair in library.code_sizes.items()):
-            sizes[target] = sizes.get(target, 0) + size
         cell = ReleasedCell(
             id=results[path].id,
             status="passed",
             build=results[path],
             verify=report.verdict,
             findings=report.findings,
-            code_sizes=sizes,
+            code_sizes=describe(facts).code_sizes,
             fleet=fits or {},
         )
         if report.verdict != "pass":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from kbuild.errors import CannotCheckError, FailedError, KbuildError
+from kbuild.errors import CannotCheckError, FailedError, KbuildError, explained
 from kbuild.formats import documents
 from kbuild.host.gpus import host_gpus
 from kbuild.model.arch import capability_of, parse_gpu, sorted_archs
@@ -103,7 +103,7 @@ class Qualifier:
             if gpus and wheel.manifest.tests:
                 return self._run(wheel, arch, gpus[0])
         except (KbuildError, OSError) as error:
-            known = error if isinstance(error, KbuildError) else FailedError.of(error)
+            known = explained(error)
             # A test that broke down is never waived.
             status: Status = "untested" if known.kind == "cannot-check" and not failed else "failed"
             return ArchTest(arch=arch, status=status, receipt=failed, error=Failure.of(known))
