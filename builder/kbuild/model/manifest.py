@@ -16,6 +16,7 @@ OLDEST_READER = "0.1.0"
 MANIFEST_SUFFIX = ".manifest.json"
 TESTS_SUFFIX = ".tests.tar.gz"
 SYMBOLS_SUFFIX = ".symbols.tar.gz"
+RELEASE_PAGE = "kbuild-release.html"
 
 
 class Artifact(Struct, frozen=True, kw_only=True):

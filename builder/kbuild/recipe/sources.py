@@ -10,6 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from kbuild.errors import FailedError, UsageError
+from kbuild.model.manifest import RELEASE_PAGE
 from kbuild.recipe.declared import BUILD_FILES
 from kbuild.recipe.load import Project
 from kbuild.recipe.metadata import metadata_files
@@ -19,7 +20,7 @@ MOST_FILES = 200_000
 # Hidden files hold git's and other tools' state, and credentials. The rest are outputs, wherever --out put them.
 _ALWAYS_LEFT_OUT = (
     ".*", "__pycache__/", "*.pyc", "*.egg-info/", "*~", "/build/", "/dist/", "*.whl", "*.whl.*", "SHA256SUMS",
-    "kbuild-release.html",
+    RELEASE_PAGE,
 )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from kbuild.model import gpus
 from kbuild.model.arch import loaded_on, parse_gpu
 from kbuild.model.forms import Words, split
 from kbuild.model.gpus import Capability
+from kbuild.model.manifest import RELEASE_PAGE
 from kbuild.stages.plan import PathLike, PlannedCell, plan
 
 FORMATS = ("github", "github-tests", "gitlab")
@@ -150,4 +151,4 @@ def _gitlab(shards: Sequence[_Shard], runners: _Runners, arguments: Mapping[str,
     script = (
         shlex.join(["kbuild", "release", "--no-build", "--out=dist", *options(*arguments)]) + ' --store="$KBUILD_STORE"'
     )
-    return jobs | {"release": job("release", script, runners.by_cpu.get("x86_64"), "dist/kbuild-release.html")}
+    return jobs | {"release": job("release", script, runners.by_cpu.get("x86_64"), f"dist/{RELEASE_PAGE}")}

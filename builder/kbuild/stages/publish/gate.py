@@ -26,6 +26,7 @@ from kbuild.stages.wheels import TRAVEL, beside, manifest_beside
 from kbuild.system.files import sha256_bytes
 
 _NO_COMMIT = "a checkout that has no commit, or that git could not read (see safe.directory)"
+RETEST = "mend it, or run that suite again if the fault was the machine's. --untested does not waive a failure"
 
 # Whether a receipt of a wheel's bytes shows it to be tested.
 Counts = Callable[[Receipt, Manifest], bool]
@@ -33,6 +34,11 @@ Counts = Callable[[Receipt, Manifest], bool]
 
 def is_a_pass(receipt: Receipt, _: Manifest) -> bool:
     return receipt.qualifies and receipt.counts.passed > 0 and receipt.suite in DEFAULT_SUITES
+
+
+def gpu_of(receipt: Receipt) -> Capability | None:
+    gpu = parse_gpu(receipt.gpu.capability) if receipt.gpu else None
+    return gpu if isinstance(gpu, tuple) else None
 
 
 @dataclass(frozen=True)
@@ -129,9 +135,9 @@ class Code:
         alone = [arch for arch in self.ptx if capability_of(arch) not in map(capability_of, self.sass)]
         return sorted_archs([*self.sass, *alone])
 
-    def tested_by(self, gpu: Capability | str | None) -> str | None:
+    def tested_by(self, gpu: Capability | None) -> str | None:
         """A pass counts for the one architecture that the driver of its GPU loads."""
-        arch = loaded_on(gpu, self.sass, self.ptx) if isinstance(gpu, tuple) else None
+        arch = loaded_on(gpu, self.sass, self.ptx) if gpu else None
         return arch if arch in self.archs else None
 
 
@@ -146,13 +152,10 @@ def _tested(
             notify(Notice(f"{file.name} is for other bytes, and does not count", warning=True))
         elif receipt.verdict != "pass":
             where = receipt.gpu.name if receipt.gpu else "a machine with no GPU"
-            fix = "mend it, or run that suite again if the fault was the machine's. --untested does not waive a failure"
-            raise FailedError(f"{path.name} failed its {receipt.suite} suite on {where}", where=file, fix=fix)
-        elif receipt.gpu and counts(receipt):
-            gpu = parse_gpu(receipt.gpu.capability)
-            if isinstance(gpu, tuple) and (arch := code.tested_by(gpu)):
-                tested[arch] = receipt.gpu.name or receipt.gpu.capability
-                receipts[f"{path.name}.{receipt.suite}.sm{gpu[0]}{gpu[1]}{RECEIPT_SUFFIX}"] = data
+            raise FailedError(f"{path.name} failed its {receipt.suite} suite on {where}", where=file, fix=RETEST)
+        elif receipt.gpu and counts(receipt) and (gpu := gpu_of(receipt)) and (arch := code.tested_by(gpu)):
+            tested[arch] = receipt.gpu.name or receipt.gpu.capability
+            receipts[f"{path.name}.{receipt.suite}.sm{gpu[0]}{gpu[1]}{RECEIPT_SUFFIX}"] = data
     return tested, receipts
 
 

@@ -14,6 +14,7 @@ from kbuild.cluster.connect import connected
 from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError, explained
 from kbuild.host.python import find_interpreter
 from kbuild.model.events import Listener, Notice, ignore
+from kbuild.model.manifest import RELEASE_PAGE
 from kbuild.model.store import DEFAULT_CHANNEL, ROOT_FILE
 from kbuild.recipe.git import describe_source
 from kbuild.recipe.load import load_project
@@ -35,8 +36,6 @@ from kbuild.stages.wheels import Paths
 from kbuild.store.choose import backend_for
 from kbuild.store.shared import SharedCache
 from kbuild.system.files import PendingFile, write_atomic
-
-PAGE_FILE = "kbuild-release.html"
 
 
 def release(
@@ -85,7 +84,7 @@ def release(
     pythons = tuple(os.fspath(each) for each in ([python] if isinstance(python, str | os.PathLike) else python))
     for each in pythons if ray is None else ():
         find_interpreter(each)
-    page = Path(report or Path(out, PAGE_FILE)).absolute()
+    page = Path(report or Path(out, RELEASE_PAGE)).absolute()
     if page.is_dir():
         raise UsageError(f"{page} is a folder", where="--report", fix="name a file")
     if no_build and no_cache:

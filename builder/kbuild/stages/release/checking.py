@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec import structs
 
+from kbuild.checks.fleet import judge
+from kbuild.checks.subject import Subject
 from kbuild.errors import CannotCheckError, FailedError, KbuildError
 from kbuild.model.events import Listener
 from kbuild.model.fleet import Fleet
@@ -34,7 +36,7 @@ def check(built: Sequence[CellResult], fleet: Fleet | None, notify: Listener) ->
     def one(path: Path, facts: WheelFacts) -> Checked:
         manifest, report = manifest_beside(path, notify), check_wheel(facts, Against(strict=True), path, notify)
         # Apart from the verdict, since no family's wheel is meant for every machine.
-        fits = check_wheel(facts, Against(fleet=fleet), None, notify).fleet_details if fleet else None
+        fits = judge(Subject(facts, machines=fleet.machines)).fits if fleet else {}
         cell = ReleasedCell(
             id=results[path].id,
             status="passed",
@@ -42,7 +44,7 @@ def check(built: Sequence[CellResult], fleet: Fleet | None, notify: Listener) ->
             verify=report.verdict,
             findings=report.findings,
             code_sizes=describe(facts).code_sizes,
-            fleet=fits or {},
+            fleet=fits,
         )
         if report.verdict != "pass":
             kind = FailedError if report.verdict == "fail" else CannotCheckError

@@ -10,7 +10,7 @@ from msgspec import structs
 from kbuild.errors import CannotCheckError, FailedError, KbuildError, explained
 from kbuild.formats import documents
 from kbuild.host.gpus import host_gpus
-from kbuild.model.arch import capability_of, parse_gpu, sorted_archs
+from kbuild.model.arch import capability_of, sorted_archs
 from kbuild.model.cells import Cell
 from kbuild.model.events import Listener, Notice
 from kbuild.model.gpus import Capability
@@ -18,7 +18,7 @@ from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES, SuiteName
 from kbuild.stages.build.report import Failure
-from kbuild.stages.publish.gate import Code, is_a_pass
+from kbuild.stages.publish.gate import RETEST, Code, gpu_of, is_a_pass
 from kbuild.stages.release.checking import Checked
 from kbuild.stages.release.report import ArchTest, ReleasedCell, Status
 from kbuild.stages.testing.remote import on_cluster
@@ -92,7 +92,7 @@ class Qualifier:
             receipts, gpus = self._receipts(wheel, arch), self._gpus_for(wheel.code, arch, wheel.manifest.platform.cpu)
             # A failure stands until its own suite passes on that kind of GPU.
             if failed := next((each for each in receipts if each.verdict != "pass"), None):
-                gpu = _gpu_of(failed)
+                gpu = gpu_of(failed)
                 return (
                     self._run(wheel, arch, gpu)
                     if gpu in gpus and gpu and failed.suite == self.suite
@@ -119,7 +119,7 @@ class Qualifier:
             documents.read(path, Receipt, RECEIPT_VERSION, self.notify) for path in beside(wheel.path, RECEIPT_SUFFIX)
         )
         return [
-            each for each in found if each.wheel == wheel.manifest.wheel and wheel.code.tested_by(_gpu_of(each)) == arch
+            each for each in found if each.wheel == wheel.manifest.wheel and wheel.code.tested_by(gpu_of(each)) == arch
         ]
 
     def _run(self, wheel: Checked, arch: str, gpu: Capability) -> ArchTest:
@@ -134,18 +134,13 @@ class Qualifier:
         return structs.replace(test, started_at=round(time.time() - seconds, 3), seconds=seconds, node=report.node)
 
 
-def _gpu_of(receipt: Receipt) -> Capability | None:
-    gpu = parse_gpu(receipt.gpu.capability) if receipt.gpu else None
-    return gpu if isinstance(gpu, tuple) else None
-
-
 def _judged(arch: str, receipt: Receipt, output: str = "") -> ArchTest:
     if receipt.verdict == "pass":
         return ArchTest(arch=arch, status="passed", receipt=receipt)
     error = FailedError(
         f"the {receipt.suite} suite failed on {receipt.gpu and receipt.gpu.name}",
         where=receipt.wheel.file,
-        fix="mend it, or run that suite again if the fault was the machine's. --untested does not waive a failure",
+        fix=RETEST,
         output=output or "\n".join(receipt.problems),
     )
     return ArchTest(arch=arch, status="failed", receipt=receipt, error=Failure.of(error))

@@ -29,7 +29,8 @@ def test(
     """Test a wheel that kbuild built. Raises CannotCheckError, and writes no receipt, where nothing could be run."""
     path, name, gpu = Path(wheel).absolute(), suite_name(suite), None if sm is None else _capability(sm)
     trial = Trial(name, gpu, (os.fspath(python),) if python else (), fresh_torch, timeout)
-    manifest_beside(path, notify)
+    if ray is not None:
+        manifest_beside(path, ignore)  # A wrong path is refused before the wait for a cluster.
     with connected(ray, notify) as cluster:
         return on_cluster(cluster, path, trial, notify) if cluster else run_trial(path, trial, notify)
 
