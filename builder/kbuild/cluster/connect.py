@@ -27,8 +27,8 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
     if address is None:
         yield None
         return
-    found = re.fullmatch(r"(?:ray://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", address, re.ASCII)
-    if address != "auto" and not (found and 0 < int(found[3]) < 65536):
+    found = re.fullmatch(r"(?:ray://)?(?:\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", address, re.ASCII)
+    if address != "auto" and not (found and 0 < int(found[1]) < 65536):
         fix = "give HOST:PORT or auto on one of its nodes, or ray://HOST:PORT from outside"
         raise UsageError("that is not a Ray cluster's address", where="--ray", fix=fix)
     try:
@@ -50,7 +50,7 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
         stack.callback(lambda: (cluster and cluster.gone.is_set()) or ray.shutdown())
         try:
             if found:  # Ray would go on trying for many minutes.
-                socket.create_connection((found[1] or found[2], int(found[3])), _SECONDS_TO_CONNECT).close()
+                socket.create_connection(_host_and_port(address), _SECONDS_TO_CONNECT).close()
             with _own_signals():
                 settings = {"py_modules": [str(package)]}
                 ray.init(address, runtime_env=settings, logging_level=logging.CRITICAL, log_to_driver=False)
@@ -59,12 +59,15 @@ def connected(address: str | None, notify: Listener) -> Iterator["Cluster | None
                 "check the address, and that the cluster has this Ray and Python. From outside it, use ray://HOST:PORT"
             )
             raise CannotCheckError(f"Ray at {address} cannot be used", fix=fix, output=str(error)) from None
-        host, _, port = (
-            (address if found else ray.get_runtime_context().gcs_address).removeprefix("ray://").rpartition(":")
-        )
-        cluster = stack.enter_context(Cluster((host.strip("[]"), int(port)), notify))
+        head = _host_and_port(address if found else ray.get_runtime_context().gcs_address)
+        cluster = stack.enter_context(Cluster(head, notify))
         notify(Progress(address, f"{len(cluster.nodes)} nodes", finished=True))
         yield cluster
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 @contextlib.contextmanager
