@@ -31,8 +31,9 @@ ROOT = Path(__file__).parents[1]
 PROJECTS = ROOT / "tests" / "projects"
 KBUILD = [sys.executable, "-m", "kbuild"]
 TAG = "py3-none-manylinux_2_28_x86_64"
-# Downloads are shared with the developer's own cache. Everything that a build makes is a test's own.
-SHARED = ("toolchains", "torch", "environments", "downloads", "locks")
+# Downloads, and what CMake learns about the compilers, are shared with the developer's own cache.
+# Everything that is made from a project is a test's own.
+SHARED = ("toolchains", "torch", "environments", "downloads", "probes", "locks")
 USERS_CACHE = cache.cache_root()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
+from kbuild.backends.cmake.probes import stand_in_for
 from kbuild.bundles.bundle import Bundle
 from kbuild.compiling.gate import recheck
 from kbuild.model.events import ignore
@@ -107,6 +108,32 @@ def test_an_edited_cmake_default_takes_effect(project):
     members = len(manifest_of(build(project))["members"])
     replace(project / "CMakeLists.txt", '"" OFF', '"" ON')
     assert len(manifest_of(build(project))["members"]) == members + 1
+
+
+def test_the_compilers_are_probed_once_unless_the_project_steers_them(demo, project):
+    def probes_of(cell):
+        return Path(cell["log"]).read_text().count("The CUDA compiler identification")
+
+    append(project / "CMakeLists.txt", "file(WRITE ${CMAKE_INSTALL_PREFIX}/../name ${CMAKE_PROJECT_NAME})")
+    cell = build(project)
+    assert probes_of(cell) == 0
+    assert Path(cell["log"]).with_name("build").joinpath("name").read_text() == "demo"
+    replace(project / "CMakeLists.txt", "project(", "set(CMAKE_CXX_FLAGS_INIT -no-such-flag)\nproject(")
+    assert "-no-such-flag" in Path(build(project, code=1)["log"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("opening", "stand_in"),
+    [
+        ("# a (b)\ncmake_minimum_required(VERSION 3.25)\nPROJECT (a-b CUDA)\nset(A 1)", "project(kbuild_probe CUDA)\n"),
+        ("cmake_minimum_required(VERSION 3.25)\nproject(a CXX)\n# b\ninclude(Kbuild)", "(CUDAToolkit REQUIRED)\n"),
+        ("cmake_minimum_required(VERSION 3.25)\nset(CMAKE_CUDA_HOST_COMPILER a)\nproject(a CUDA)", None),
+        ("cmake_minimum_required(VERSION 3.25)\nproject(a ${LANGUAGES})", None),
+        ("cmake_minimum_required(VERSION 3.25)\n#[[ a ]] set(CMAKE_CXX_FLAGS -m32)\nproject(a CXX)", None),
+    ],
+)
+def test_only_a_plain_opening_has_a_stand_in(opening, stand_in):
+    assert stand_in_for(opening).endswith(stand_in) if stand_in else stand_in_for(opening) is None
 
 
 NEW_HEADERS = {

@@ -9,7 +9,9 @@ from typing import Literal
 from kbuild.model.events import Listener, Notice
 from kbuild.system.files import PARTIAL_SUFFIX, locked, remove_tree
 
-Kind = Literal["cells", "objects", "toolchains", "torch", "environments", "sources", "downloads", "projects", "nvrtc"]
+Kind = Literal[
+    "cells", "objects", "toolchains", "torch", "environments", "sources", "downloads", "projects", "nvrtc", "probes"
+]
 
 
 def cache_root() -> Path:

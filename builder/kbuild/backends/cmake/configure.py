@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from kbuild.backends.causes import cmake_error, explained_failure
+from kbuild.backends.cmake.probes import start_from_probes
 from kbuild.model import sandbox as paths
 from kbuild.model.cells import known_families
 from kbuild.system.files import write_atomic
@@ -21,7 +22,8 @@ _HOST_SETTINGS = ("CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS",
 
 def configure(workspace: Workspace) -> None:
     """Run CMake, unless the build folder was configured from the same inputs."""
-    arguments = _cmake_arguments(workspace)
+    options = _cmake_options(workspace)
+    arguments = [*options, "-S", workspace.project_path, "-B", f"{workspace.path(paths.BUILD)}/cmake"]
     key = _configuration_key(workspace, arguments)
     mark = workspace.folder / "configured"
     needed = (mark, workspace.build_folder / "launch", workspace.build_folder / "cmake/build.ninja")
@@ -31,6 +33,7 @@ def configure(workspace: Workspace) -> None:
     with session.budget.slot(Claim(_CMAKE_PEAK), session.cancel):
         workspace.progress("configuring")
         workspace.empty_build()
+        start_from_probes(workspace, options)
         result = workspace.run(arguments)
     if not result.ok:
         output = cmake_error(result.stdout) or result.tail()
@@ -39,7 +42,7 @@ def configure(workspace: Workspace) -> None:
     write_atomic(mark, key)
 
 
-def _cmake_arguments(workspace: Workspace) -> list[str]:
+def _cmake_options(workspace: Workspace) -> list[str]:
     runner = workspace.tools.runner
     build = workspace.path(paths.BUILD)
     tools = workspace.path(paths.TOOLS)
@@ -62,8 +65,7 @@ def _cmake_arguments(workspace: Workspace) -> list[str]:
         **_cell_variables(workspace),
         **workspace.tools.sdk.cmake_variables(),
     }
-    folders = ["-S", workspace.project_path, "-B", f"{build}/cmake"]
-    arguments = [runner.tool("cmake"), "-G", "Ninja", "--no-warn-unused-cli", *folders]
+    arguments = [runner.tool("cmake"), "-G", "Ninja", "--no-warn-unused-cli"]
     for name, value in variables.items():
         arguments.append(f"-D{name}:STRING={value if isinstance(value, str) else ';'.join(value)}")
     return arguments
