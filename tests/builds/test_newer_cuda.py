@@ -44,6 +44,8 @@ def test_concatenated_images_and_the_newest_architecture(project):
     fleet = Fleet(machines={driver: Machine(gpu="H100", driver=driver) for driver in ("580", "595", "615")})
     statuses = api.verify(cell["path"], fleet=fleet).wheels[0].fleet
     assert statuses == {"580": "fails", "595": "unknown", "615": "native"}
+    kernels = api.inspect(cell["path"], kernels=True).wheels[0].kernels
+    assert sorted(kernel.arch for kernel in kernels if kernel.resources.registers) == ["107f", "80", "90a"]
 
 
 def test_tile_ir_is_read_and_is_no_proof_that_a_gpu_runs_it(project, tmp_path):

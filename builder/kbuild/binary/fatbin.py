@@ -2,11 +2,12 @@
 
 import re
 import struct
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET
 
-from kbuild.binary.inflate import inflate_head
+from kbuild.binary.inflate import inflate, inflate_head
 from kbuild.binary.stream import Malformed, PastLimit, Stream
 from kbuild.model.arch import is_arch
 from kbuild.model.binaries import Fatbin, Image
@@ -14,12 +15,14 @@ from kbuild.model.binaries import Fatbin, Image
 # A container starts with the magic number, version 1 and the header's size.
 MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 MAX_IMAGES = 200_000  # This is for one file. The largest published libraries have about 10,000.
+MAX_IMAGE_BYTES = 512 << 20
 
 _ENTRY = struct.Struct("<H2xIQIIHHIIIQ")
 _SMALLEST_ENTRY = 48
 _KINDS: dict[int, Literal["ptx", "sass", "lto", "tile"]] = {1: "ptx", 2: "sass", 8: "lto", 128: "tile"}
 _CONCATENATED = 256  # `nvcc --concat` compresses several images together, as one entry of this kind.
 _PLAIN_HEADER = 64
+_UNPACKED_SIZE_AT = 56
 # These are bits of an entry's flags.
 _DEBUG = 0x2
 _COMPRESSIONS: dict[int, Literal["zstd", "lz4"]] = {0x8000: "zstd", 0x2000: "lz4"}
@@ -70,6 +73,31 @@ class FatbinReader:
             fatbin, offset = self._found.get(offset) or self._container(offset, end)
             fatbins.append(fatbin)
         return [fatbin for fatbin in fatbins if fatbin.images]
+
+    def unpack(self, fatbin: Fatbin, wanted: Collection[Image]) -> Iterator[tuple[Image, bytes]]:
+        """Yield some images of a container that was read before, each with its cubin or its PTX text."""
+        position = fatbin.offset + 16
+        done = 0
+        while done < len(fatbin.images):
+            header = self._header(position)
+            held = self._concatenated(position, header) if header.kind == _CONCATENATED else [(position, header)]
+            images = fatbin.images[done : done + len(held)]
+            if any(image in wanted for image in images):
+                data = self._payload(position, header, images[0].compression)
+                for image, (_, inner) in zip(images, held, strict=False):
+                    if image in wanted:
+                        yield image, data[inner.size :][: inner.payload_size] if image.concatenated else data
+            done += len(held)
+            position += header.size + header.payload_size
+
+    def _payload(self, offset: int, header: _Header, compression: str) -> bytes:
+        stored = size = header.payload_size
+        if compression != "none":
+            stored = header.packed_size
+            size = int.from_bytes(self._stream.read(offset + _UNPACKED_SIZE_AT, 8), "little")
+        if max(stored, size) > MAX_IMAGE_BYTES:
+            raise PastLimit(f"it has a GPU image of over {MAX_IMAGE_BYTES >> 20} MiB")
+        return inflate(self._stream.read(offset + header.size, stored), compression, size)
 
     def _count(self) -> None:
         self._images += 1

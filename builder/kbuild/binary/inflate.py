@@ -1,8 +1,19 @@
-"""Unpacks the first bytes of a compressed payload, without unpacking the rest."""
+"""Unpacks a compressed payload, either whole or only as far as its first bytes."""
 
 import zlib
 
 from kbuild.binary.stream import Malformed
+
+
+def inflate(data: bytes, compression: str, size: int) -> bytes:
+    if compression != "lz4":
+        return inflate_head(data, compression, size)
+    import lz4.block
+
+    try:
+        return bytes(lz4.block.decompress(data, uncompressed_size=size))
+    except lz4.block.LZ4BlockError as error:
+        raise Malformed(f"damaged lz4 data: {error}") from None
 
 
 def inflate_head(data: bytes, compression: str, size: int) -> bytes:

@@ -174,4 +174,6 @@ def _bare_image(elf: Elf) -> Image:
         arch = f"{elf.flags >> 8 & 0xFF}{'a' if specific else ''}"
     if not is_arch(arch):
         raise Malformed(f"the cubin has the unknown target {arch}")
-    return Image(kind="sass", arch=arch, size=stream.size, version=f"1.{elf.abi_version}")
+    # Only -G records which register holds each variable.
+    debug = any(section.name == b".nv_debug_info_reg_sass" for section in elf.sections())
+    return Image(kind="sass", arch=arch, size=stream.size, version=f"1.{elf.abi_version}", debug=debug)

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kbuild.bundles.bundle import TRAVEL, Bundle
-from kbuild.checks.verdict import Criteria, check_wheel, require_pass
+from kbuild.checks.verdict import Criteria, WheelReport, check_wheel, require_pass
 from kbuild.errors import FailedError
 from kbuild.model.binaries import Image, versions_needed
 from kbuild.model.cells import Cell
@@ -95,6 +95,16 @@ def require_clean(source: Source, subject: str) -> None:
         raise FailedError(f"{subject} comes from {state}", fix=fix)
 
 
+def refuse_debug_code(report: WheelReport) -> None:
+    """This is the one warning that gets past a build's gate without a waiver."""
+    for found in report.findings:
+        if found.code == "debug-code" and found.waiver is None:
+            fix = 'build it without -G, or give the recipe a waiver with code = "debug-code"'
+            raise FailedError(
+                f"{report.file} holds GPU code that was built with -G", fix=fix, output="\n".join(found.items)
+            )
+
+
 def require_tested(entries: Iterable[Entry]) -> None:
     """Refuse GPU code that has neither a passing receipt nor a reason for having none."""
     untested = [entry for entry in entries if entry.untested and not entry.untested_reason]
@@ -119,7 +129,9 @@ class Candidate(Struct, frozen=True):
 def examine(bundle: Bundle, facts: WheelFacts, minimum_suite: str, untested_reason: str, notify: Listener) -> Candidate:
     """Apply all of the rule except `require_tested`, which also counts the receipts that a store already has."""
     manifest = bundle.manifest
-    require_pass(check_wheel(facts, Criteria(), bundle.path, notify))
+    report = check_wheel(facts, Criteria(), bundle.path, notify)
+    require_pass(report)
+    refuse_debug_code(report)
     assert facts.metadata
     version = _checked_base_version(bundle, facts, Version(facts.metadata.version))
     require_clean(manifest.source, facts.file)

@@ -1,37 +1,35 @@
-"""Compares the facts of two wheels."""
+"""Compares two wheels."""
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kbuild.checks.coverage import built_with
 from kbuild.checks.fleet import python_reasons
+from kbuild.checks.kernel_changes import kernel_changes
 from kbuild.checks.policy import split_platform, strictest_policy
 from kbuild.checks.subject import Subject
 from kbuild.errors import CannotCheckError, FailedError
 from kbuild.model import gpus
 from kbuild.model.arch import capability_of, sass_runs_on
 from kbuild.model.binaries import Library, fatbins_of, targets, versions_needed
+from kbuild.model.changes import Change as Change
+from kbuild.model.events import Listener
 from kbuild.model.findings import some
 from kbuild.model.forms import format_size
 from kbuild.model.symbols import MODULE_TAG
 from kbuild.model.versions import admits, numbers, padded
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.wheel.inspection import describe, target_order
+from kbuild.wheel.kernels import read_kernels
+from kbuild.wheel.opening import read_wheels
+from kbuild.wheel.origin import Origin, read_origin
 
 _NOTABLE_GROWTH = 1.05
-
-
-class Change(Struct, frozen=True):
-    kind: Literal["sm", "library", "file", "floor", "machines", "needs", "size"]
-    change: Literal["lost", "gained", "raised", "lowered", "grew", "shrank"]
-    name: str
-    old: str | None = None
-    new: str | None = None
-    loss: bool = False  # This is true if something that worked with the old wheel cannot work with the new one.
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -49,21 +47,41 @@ class DiffReport(Struct, frozen=True, kw_only=True):
     unknown: tuple[str, ...]
 
 
-def compare(old: WheelFacts, new: WheelFacts) -> DiffReport:
+def compare(old_path: Path, new_path: Path, notify: Listener) -> DiffReport:
+    old, new = read_wheels([old_path, new_path], notify)
     for facts in (old, new):
         if facts.archive_problems:
             raise FailedError(f"{facts.file} is damaged: {facts.archive_problems[0].text}", fix="copy it again")
         if not facts.opened:
             raise CannotCheckError(f"{facts.file} cannot be read: {facts.unreadable[0]}", fix="split the wheel")
-    parts = (_gpu_changes, _member_changes, _floor_changes, _lost_machines, _size_changes)
-    changes = [change for part in parts for change in part(old, new)]
+    changes = []
+    for part in (_gpu_changes, _member_changes, _floor_changes, _lost_machines, _size_changes):
+        changes += [structs.replace(change, regression="loss") if change.loss else change for change in part(old, new)]
+    old_kernels = read_kernels(old_path, old)
+    new_kernels = read_kernels(new_path, new)
+    changes += _build_changes(read_origin(old_path, old, old_kernels), read_origin(new_path, new, new_kernels))
+    unknown = []
+    for facts, kernels in ((old, old_kernels), (new, new_kernels)):
+        unknown += [f"{facts.file}: {why}" for why in (*describe(facts).problems, *kernels.unreadable)]
+    if not new_kernels.unreadable:  # Otherwise the kernels that were not read would seem to have disappeared.
+        changes += kernel_changes(old_kernels.kernels, new_kernels.kernels)
     return DiffReport(
         old=Side(file=old.file, sha256=old.sha256, size=old.size),
         new=Side(file=new.file, sha256=new.sha256, size=new.size),
         lost=any(change.loss for change in changes),
-        changes=tuple(sorted(changes, key=lambda change: not change.loss)),
-        unknown=tuple(f"{facts.file}: {why}" for facts in (old, new) for why in describe(facts).problems),
+        changes=tuple(sorted(changes, key=lambda change: (not change.loss, not change.regression))),
+        unknown=tuple(unknown),
     )
+
+
+def _build_changes(old: Origin, new: Origin) -> Iterator[Change]:
+    for name, was in old.tools.items():
+        if new.tools.get(name, was) != was:
+            yield Change("build", "changed", name, was, new.tools[name])
+    if old.settings is not None and new.settings is not None:
+        for name in sorted(old.settings | new.settings):
+            if old.settings.get(name) != new.settings.get(name):
+                yield Change("build", "changed", name, old.settings.get(name), new.settings.get(name))
 
 
 def _stable_name(member: str) -> str:

@@ -109,6 +109,15 @@ def _gaps(subject: Subject, library: Library, asked: list[Gpu], unserved: list[G
         yield finding("partial-sm", library.member, message, fix, items)
 
 
+def check_debug_code(subject: Subject) -> Iterator[Finding]:
+    for library in subject.facts.libraries:
+        debugged = [fatbin for fatbin in library.fatbins if any(image.debug for image in fatbin.images)]
+        if names := [_fatbin_name(fatbin) for fatbin in debugged if not fatbin.empty]:
+            message = "it holds GPU code that was built with -G, which turns optimisation off"
+            fix = "build it without -G or --device-debug. -lineinfo gives profilers their lines, and slows nothing."
+            yield finding("debug-code", library.member, message, fix, names)
+
+
 def _fatbin_name(fatbin: Fatbin) -> str:
     kernel = f" with {fatbin.kernel}" if fatbin.kernel else ""
     return fatbin.source or f"the fatbin at {fatbin.offset:#x}{kernel}"

@@ -70,6 +70,7 @@ _OF_PROMISES: tuple[Check, ...] = (
     torch_abi.check_pin,
     gpu_code.check_missing_sm,
     gpu_code.check_partial_sm,
+    gpu_code.check_debug_code,
 )
 CHECKS = (*_OF_LOADING, *_OF_PROMISES)
 # These errors stop a wheel on every machine that loads the file. In an environment, all errors do.

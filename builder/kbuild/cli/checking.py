@@ -50,6 +50,7 @@ def fleet(as_json: bool, **request: Any) -> None:
 
 @group.command()
 @options.wheels
+@option("--kernels", "Also show each kernel's registers, stack, spills and shared memory.")
 @options.reporting
 def inspect(as_json: bool, **request: Any) -> int:
     """Show what is inside wheels."""

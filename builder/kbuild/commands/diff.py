@@ -4,7 +4,7 @@ from kbuild.checks.diff import DiffReport, compare
 from kbuild.errors import UsageError
 from kbuild.model.events import Listener, ignore
 from kbuild.model.forms import PathLike
-from kbuild.wheel.opening import read_wheels, wheel_paths
+from kbuild.wheel.opening import wheel_paths
 
 
 def diff(old: PathLike, new: PathLike, *, notify: Listener = ignore) -> DiffReport:
@@ -12,4 +12,4 @@ def diff(old: PathLike, new: PathLike, *, notify: Listener = ignore) -> DiffRepo
     paths = wheel_paths([old, new])
     if len(paths) != 2:
         raise UsageError("diff takes two wheels, and a folder held more", fix="name the files")
-    return compare(*read_wheels(paths, notify))
+    return compare(paths[0], paths[1], notify)

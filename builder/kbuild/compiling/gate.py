@@ -12,7 +12,7 @@ from kbuild.errors import CannotCheckError, FailedError
 from kbuild.model import manifest as parts
 from kbuild.model.binaries import fatbins_of, held_archs, summarise, versions_needed
 from kbuild.model.events import ignore
-from kbuild.model.findings import CODES, CODES_OF_SEVERAL_DISTRIBUTIONS, Code, Finding
+from kbuild.model.findings import CODES, CODES_OF_SEVERAL_DISTRIBUTIONS, Allowance, Code, Finding
 from kbuild.model.manifest import Artifact, Manifest
 from kbuild.model.versions import numbers
 from kbuild.model.wheel_facts import WheelFacts
@@ -34,7 +34,7 @@ def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
     backend_of(job.recipe).review(workspace, facts)
     sdk = workspace.tools.sdk
     criteria = sdk.gate_criteria(unresolved_symbols=built.unresolved_symbols)
-    report = check_wheel(facts, criteria, None, ignore)
+    report = check_wheel(facts, _for_a_build(criteria), None, ignore)
     if report.verdict == "fail":
         raise GateError(f"{wheel.name} did not pass the gate, so no wheel was written", report.findings)
     if report.verdict == "unknown":
@@ -58,11 +58,17 @@ def recheck(manifest: Manifest, wheel: Path) -> Manifest | None:
     if manifest.checked_with_inputs:  # Only a build has those inputs at hand.
         return None
     (facts,) = read_wheels([wheel], ignore)
-    report = check_wheel(structs.replace(facts, file=manifest.wheel.file), Criteria(strict=True), None, ignore)
+    facts = structs.replace(facts, file=manifest.wheel.file)
+    report = check_wheel(facts, _for_a_build(Criteria(strict=True)), None, ignore)
     if report.verdict != "pass":
         return None
     manifest = structs.replace(manifest, kbuild=structs.replace(manifest.kbuild, checks=checks))
     return _record_check_results(manifest, report.findings)
+
+
+def _for_a_build(criteria: Criteria) -> Criteria:
+    debugging = Allowance("debug-code", "*", "it may be built for debugging, but it cannot be published")
+    return structs.replace(criteria, allowances=(*criteria.allowances, debugging))
 
 
 def _manifest(workspace: Workspace, built: Built, facts: WheelFacts) -> Manifest:

@@ -46,6 +46,7 @@ WarningCode = Literal[
     "two-cuda-majors",
     "unmatched-torch",
     "command-not-executable",
+    "debug-code",
 ]
 Code = ErrorCode | WarningCode
 WARNING_CODES: tuple[WarningCode, ...] = get_args(WarningCode)

@@ -91,6 +91,13 @@ def device_facts(gpu: Capability) -> tuple[int, int]:
     return multiprocessors, kibibytes << 10
 
 
+def resident_warps(gpu: Capability) -> int:
+    """Return the most warps that one multiprocessor can hold."""
+    if gpu == (7, 5):
+        return 32
+    return 64 if gpu <= (8, 0) or gpu in ((9, 0), (10, 0), (10, 3)) else 48
+
+
 # nvcc knows these architectures from the given version until the next row's.
 _UP_TO_HOPPER = "50 52 53 60 61 62 70 72 75 80 86 87 89 90 90a"
 _CUDA_13 = "75 80 86 87 88 89 90 90a 100 100a 100f 103 103a 103f 110 110a 110f 120 120a 120f 121 121a 121f"

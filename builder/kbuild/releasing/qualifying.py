@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from kbuild.bundles.bundle import Bundle
-from kbuild.bundles.rule import gpu_images, read_evidence, suite_failed
+from kbuild.bundles.rule import gpu_images, read_evidence, refuse_debug_code, suite_failed
 from kbuild.checks.fleet import judge
 from kbuild.checks.subject import Subject
-from kbuild.checks.verdict import Criteria, check_wheel
+from kbuild.checks.verdict import Criteria, WheelReport, check_wheel
 from kbuild.cluster.tasks import Cluster
 from kbuild.compiling.report import CellResult, Failure
 from kbuild.errors import CannotCheckError, FailedError, KbuildError, explained
@@ -43,11 +43,7 @@ def verify_wheels(built: Sequence[CellResult], machines: dict[str, Machine], not
     def verify(path: Path, facts: WheelFacts) -> Verified:
         bundle = Bundle.open(path, notify)
         report = check_wheel(facts, Criteria(strict=True), path, notify)
-        error = None
-        if report.verdict != "pass":
-            kind = FailedError if report.verdict == "fail" else CannotCheckError
-            fix = "build it again with --no-cache"
-            error = Failure.of(kind(f"{path.name} does not pass verify", fix=fix, output="\n".join(report.unknown)))
+        error = _verify_error(report)
         cell = ReleasedCell(
             id=results[path].id,
             status="failed" if error else "passed",
@@ -62,6 +58,18 @@ def verify_wheels(built: Sequence[CellResult], machines: dict[str, Machine], not
         return Verified(cell, bundle, GpuCode.of(gpu_images(facts, bundle.manifest)))
 
     return for_each_wheel(list(results), verify, notify)
+
+
+def _verify_error(report: WheelReport) -> Failure | None:
+    try:
+        refuse_debug_code(report)
+    except FailedError as error:
+        return Failure.of(error)
+    if report.verdict == "pass":
+        return None
+    kind = FailedError if report.verdict == "fail" else CannotCheckError
+    fix = "build it again with --no-cache"
+    return Failure.of(kind(f"{report.file} does not pass verify", fix=fix, output="\n".join(report.unknown)))
 
 
 class Qualifier:

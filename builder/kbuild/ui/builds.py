@@ -1,13 +1,13 @@
 """Renders the reports of `build`, `compile`, `reproduce`, `test` and `export`."""
 
 import os
-import re
 import sys
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from kbuild.model.forms import format_size
+from kbuild.model.kernels import short_name
 from kbuild.ui import actions
 from kbuild.ui.console import block, console_on, field, line, table, text
 from kbuild.ui.errors import explain
@@ -88,7 +88,7 @@ def show_compile(console: Console, report: "CompileReport") -> None:
     rows = []
     for unit in report.units:
         for kernel in unit.kernels:
-            name = _short_name(kernel.name) if unit.name.endswith((".cu", ".cuh")) else f"{unit.name} {kernel.name}"
+            name = short_name(kernel.name) if unit.name.endswith((".cu", ".cuh")) else f"{unit.name} {kernel.name}"
             spills = text(f"{kernel.spill_stores} / {kernel.spill_loads}", "bold yellow" if kernel.spill_stores else "")
             rows.append((name, f"sm_{unit.arch}", kernel.registers, kernel.shared_memory, kernel.stack, spills))
     if rows:
@@ -101,11 +101,6 @@ def show_compile(console: Console, report: "CompileReport") -> None:
         line(console, status, f"{unit.name} for sm_{unit.arch}, {unit.seconds:.2f} s")
         for path in unit.written:
             field(console, "wrote", path, width=7)
-
-
-def _short_name(signature: str) -> str:
-    """Drop the return type, the parameters and anonymous namespaces."""
-    return re.sub(r"^void |\([^()]*\)$", "", signature.replace("(anonymous namespace)::", ""))
 
 
 def show_reproduce(console: Console, report: "ReproduceReport") -> None:

@@ -1,12 +1,16 @@
 """Renders the reports of `inspect` and `diff`."""
 
 import functools
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from kbuild.model.binaries import LibrarySummary
 from kbuild.model.forms import format_size
+from kbuild.model.kernels import Kernel
+from kbuild.model.versions import numbers
 from kbuild.ui.console import field, line, table, text
 
 if TYPE_CHECKING:
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
     from kbuild.wheel.inspection import Inspection
 
 _MAX_ROWS = 60
+_CROWDED_KINDS = ("file", "kernel")
 
 
 def show_inspect(console: Console, report: "InspectReport") -> None:
@@ -32,6 +37,24 @@ def show_inspect(console: Console, report: "InspectReport") -> None:
             console.print()
             rows = [(target, format_size(size), f"{size / total:.0%}") for target, size in wheel.code_sizes.items()]
             table(console, ["GPU code", "unpacked", "share"], rows, right=["unpacked", "share"])
+        if wheel.kernels is not None:
+            _show_kernels(console, wheel.kernels)
+
+
+def _show_kernels(console: Console, kernels: Sequence[Kernel]) -> None:
+    by_source: dict[str, list[tuple[object, ...]]] = {}
+    for kernel in sorted(kernels, key=lambda kernel: (kernel.origin, kernel.short_name, numbers(kernel.arch))):
+        if used := kernel.resources:
+            spills = text(f"{used.spill_stores} / {used.spill_loads}", "bold yellow" if used.spills else "")
+            measures = (used.registers, used.stack, spills, used.shared_memory, kernel.occupancy)
+            by_source.setdefault(kernel.origin, []).append((kernel.short_name, f"sm_{kernel.arch}", *measures))
+    headings = ["registers", "stack bytes", "spill stores / loads", "shared bytes", "warps"]
+    for source, rows in by_source.items():
+        console.print()
+        table(console, [source, "for", *headings], rows, right=headings)
+    if not by_source:
+        console.print()
+        line(console, "It holds no kernel that was compiled for an NVIDIA GPU.")
 
 
 def _show_overview(console: Console, wheel: "Inspection") -> None:
@@ -75,21 +98,27 @@ def _show_omitted(console: Console, count: int) -> None:
 def show_diff(console: Console, report: "DiffReport") -> None:
     line(console, ("old  ", "dim"), report.old.file)
     line(console, ("new  ", "dim"), report.new.file)
-    # Thousands of files may change, and they must not crowd out the rest.
-    files = [change for change in report.changes if change.kind == "file"]
-    shown = [change for change in report.changes if change.kind != "file"] + files[:_MAX_ROWS]
+    # Thousands of files or kernels may change, and they must not crowd out the rest.
+    counts: Counter[str] = Counter()
     rows = []
-    for change in sorted(shown, key=lambda change: not change.loss):
-        what = text(change.change, "bold red" if change.loss else "")
-        rows.append((what, change.kind, change.name, change.old or "", change.new or ""))
+    for change in report.changes:
+        counts[change.kind] += 1
+        if counts[change.kind] <= _MAX_ROWS or change.kind not in _CROWDED_KINDS:
+            style = "bold red" if change.loss else "bold yellow"
+            what = text(change.change, style if change.regression else "")
+            rows.append((what, change.kind, change.name, change.old or "", change.new or ""))
     if rows:
         console.print()
         table(console, ["change", "kind", "what", "old", "new"], rows)
-        _show_omitted(console, len(files))
+        for kind in _CROWDED_KINDS:
+            _show_omitted(console, counts[kind])
     for why in report.unknown:
         line(console, ("unknown: ", "yellow"), why)
     losses = sum(change.loss for change in report.changes)
+    worse = sum(change.kind == "kernel" and change.regression is not None for change in report.changes)
+    if worse:
+        line(console, (f"{worse} of these changes leave a kernel worse off, or remove it", "bold yellow"))
     if losses:
         line(console, (f"{losses} of these changes can break what worked with the old wheel", "bold red"))
-    elif not report.unknown:
+    elif not report.unknown and not worse:
         line(console, ("the same bytes" if report.old.sha256 == report.new.sha256 else "nothing was lost", "green"))

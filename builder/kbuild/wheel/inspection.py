@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from kbuild.model.binaries import LibrarySummary, summarise
+from kbuild.model.kernels import Kernel
 from kbuild.model.stamp import Stamp
 from kbuild.model.wheel_facts import Metadata, WheelFacts
 
@@ -23,6 +24,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
     code_sizes: dict[str, int]  # This sums the bytes of GPU code for each target over all libraries.
     libraries: tuple[LibrarySummary, ...]
     build: Stamp | None  # Only kbuild's own wheels have this.
+    kernels: tuple[Kernel, ...] | None = None  # They are listed only on request.
 
 
 def describe(facts: WheelFacts) -> Inspection:
