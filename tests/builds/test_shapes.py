@@ -136,6 +136,11 @@ def test_a_missing_cuda_library_is_named_with_its_versions(project):
     assert "for CUDA 12." in error["fix"]
 
 
+def test_a_cuda_library_that_only_a_generator_expression_names(project):
+    append(project / "CMakeLists.txt", "include_directories($<TARGET_PROPERTY:CUDA::cufft,INCLUDE_DIRECTORIES>)")
+    assert "add libcufft-dev to build.headers" in build(project, code=1)["error"]["fix"]
+
+
 def test_an_error_that_the_project_caught_is_not_blamed(tmp_path):
     caught = "try: subprocess.check_output(['git', 'status'])\nexcept Exception: __import__('traceback').print_exc()"
     write_project(tmp_path, f"{caught}\nraise ValueError('the real cause')")

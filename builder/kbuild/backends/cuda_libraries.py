@@ -23,7 +23,7 @@ _PACKAGES = {
     "cuda-nvtx": r"nvToolsExt\w*",
 }
 _MISSING = re.compile(
-    r"CUDA::([\w-]+)\"?\s+(?:but the target was not found|which was not found)"
+    r"CUDA::([\w-]+)\"?\s+(?:but the target was |which was )?not found"
     r"|CUDA_(\w+?)_LIBRARY(?:-NOTFOUND| \(ADVANCED)"
     r"|non-existent target \"CUDA::([\w-]+)|cannot find -l([\w-]+)|fatal error: (?:\w+/)?(\w+)\.h: No such file"
 )

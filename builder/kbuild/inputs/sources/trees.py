@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from kbuild.errors import FailedError, UsageError
+from kbuild.errors import FailedError, KbuildError, UsageError
 from kbuild.inputs.sites import DISTRUST
 from kbuild.inputs.sources.archives import MOST_BYTES, TOO_LARGE_FIX, fetch_url
 from kbuild.inputs.sources.git import fetch_git
@@ -70,7 +70,12 @@ def _fetch(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         raw = Path(scratch, "raw").resolve()
         raw.mkdir()
-        pins = FETCHERS[origin.kind](origin, pinned, raw)
+        try:
+            pins = FETCHERS[origin.kind](origin, pinned, raw)
+        except KbuildError as error:
+            # The fetchers do not know the name, which the user needs in order to write a table for the source.
+            error.where = error.where or task
+            raise
         files = _kept_files(name, origin, raw)
         (folder / _TREE).mkdir()
         for file, path in files.items():
