@@ -1,8 +1,8 @@
 /* The compiler launcher: `launch FOLDER COMPILER ARGS...`.
  *
  * It asks kbuild, over the socket in FOLDER, when this file may compile and with how many threads. Afterwards it
- * reports the compiler's peak memory, the object's size and the exit status. If kbuild is not listening, as in
- * `kbuild shell`, it only runs the compiler.
+ * reports the compiler's peak memory and CPU time, the object's size and the exit status. If kbuild is not listening,
+ * as in `kbuild shell`, it only runs the compiler.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -62,7 +62,9 @@ int main(int argc, char **argv) {
   }
   struct stat object_info;
   long size = stat(object, &object_info) == 0 ? object_info.st_size : 0;
-  dprintf(channel, "%ld %ld %d\n", usage.ru_maxrss, size, status);
+  long cpu_ms = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * 1000 +
+                (usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1000;
+  dprintf(channel, "%ld %ld %ld %d\n", usage.ru_maxrss, cpu_ms, size, status);
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   fprintf(stderr, "%s: the compiler died due to signal %d\n", source, WTERMSIG(status));
   return 128 + WTERMSIG(status);

@@ -24,6 +24,7 @@ class CompiledFile(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     peak_memory: int  # The peak of its largest process, which is what each nvcc thread needs.
     threads: int
+    cpu_seconds: float = 0.0
     object_size: int = 0
     cached: bool = False
 
@@ -106,7 +107,7 @@ class Launches:
                 self._on_change()
                 try:
                     connection.sendall(b"%d\n" % threads)
-                    kibibytes, size, status = map(int, lines.readline(64).split())
+                    kibibytes, cpu_ms, size, status = map(int, lines.readline(128).split())
                 finally:
                     self.running.remove(source)
                 if status and not self.just_failed:
@@ -114,6 +115,11 @@ class Launches:
                 seconds = round(time.monotonic() - started, 3)
                 self.finished.append(
                     CompiledFile(
-                        source=source, seconds=seconds, peak_memory=kibibytes * 1024, threads=threads, object_size=size
+                        source=source,
+                        seconds=seconds,
+                        peak_memory=kibibytes * 1024,
+                        threads=threads,
+                        cpu_seconds=cpu_ms / 1000,
+                        object_size=size,
                     )
                 )
