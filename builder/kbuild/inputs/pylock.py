@@ -52,18 +52,18 @@ class Index:
         found = [sorted((package.version for package in packages), key=Version) for packages in (before, after)]
         return found[0][-1:] + found[1][:1]
 
-    def files(self, requirement: str) -> tuple[str, list[tuple[str, str, str]]]:
+    def files(self, requirement: str, *, sdist: bool = False) -> tuple[str, list[tuple[str, str, str]]]:
         """Return the newest version that meets a requirement, and the name, address and sha256 of each of its files.
 
-        The files are its wheels, or its source distribution if no version has a wheel.
+        The files are its wheels, or its source distribution if that is asked for or no version has a wheel.
         """
-        text = self._compile(requirement, ("--no-deps",), None)
+        text = "" if sdist else self._compile(requirement, ("--no-deps",), None)
         text = text or self._compile(requirement, ("--no-deps",), None, {Requirement(requirement).name: []})
         entries = msgspec.toml.decode(text).get("packages")
         if not entries:
             return "", []
         entry = max(entries, key=lambda entry: Version(entry["version"]))
-        files = [wheel for wheel in entry.get("wheels", ()) if _runs_on(wheel, self.cpu)]
+        files = [wheel for wheel in entry.get("wheels", ()) if _runs_on(wheel, self.cpu) and not sdist]
         found = []
         for file in files or filter(None, [entry.get("sdist")]):
             name = file.get("name") or _location(file).name
