@@ -23,6 +23,7 @@ from kbuild.commands.select import SelectReport
 from kbuild.commands.store import RemovalReport, StoreReport
 from kbuild.commands.verify import VerifyReport
 from kbuild.compiling.report import BuildReport
+from kbuild.model.benchmark import BenchmarkResult
 from kbuild.model.fleet import Fleet, Machine
 from kbuild.model.lock import Lock
 from kbuild.model.manifest import Manifest
@@ -42,6 +43,7 @@ SCHEMAS = {
     "manifest": Manifest,
     "stamp": Stamp,
     "receipt": Receipt,
+    "benchmark": BenchmarkResult,
     "store": Root,
     "catalog": Catalog,
     "build-report": BuildReport,

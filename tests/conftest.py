@@ -21,7 +21,7 @@ from kbuild.runners.bwrap import Bwrap
 from kbuild.shipped import DEFAULT_LOCK
 from kbuild.system import cache
 from kbuild.system.process import run
-from support import build, commit_all, new_cache, rootfs_of, unavailable
+from support import ROOT, build, commit_all, new_cache, rootfs_of, unavailable
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -183,9 +183,11 @@ int nvmlDeviceGetUUID(long h, char* out, int n) { snprintf(out, n, "GPU-%ldabc",
 
 @pytest.fixture(scope="session")
 def fake_gpus(sandboxed, tmp_path_factory):
-    """The variables under which NVML reports GPUs of these SMs."""
+    """The variables under which the driver reports GPUs of these SMs. fake_cuda.c says what else can be set."""
     folder = tmp_path_factory.mktemp("nvml")
     (folder / "libnvidia-ml.so.1").write_bytes(sandboxed("cc -shared -fPIC a.c -o out", a_c=_NVML))
+    driver = (ROOT / "tests/fake_cuda.c").read_text()
+    (folder / "libcuda.so.1").write_bytes(sandboxed("cc -shared -fPIC a.c -o out", a_c=driver))
     return lambda *sms, driver="580.65.06": {
         "LD_LIBRARY_PATH": str(folder),
         "FAKE_GPUS": "".join(f"{sm} " for sm in sms),

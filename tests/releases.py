@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from kbuild.model.benchmark import Timing
 from kbuild.model.events import ignore
 from kbuild.system.files import sha256_file as sha256
 from kbuild.wheel.opening import for_each_wheel
@@ -28,6 +29,17 @@ def receipt(wheel, capability, *, suite="smoke", **changes):
     path = wheel.with_name(f"{wheel.name}.{suite}.sm{capability.replace('.', '')}.receipt.json")
     path.write_text(json.dumps(document))
     return path
+
+
+def benchmark_result(wheel, old, capability, *, slowdown):
+    """Write the result of a benchmark that another machine ran."""
+    document = json.loads((ROOT / "tests/samples/benchmark-1.json").read_text())
+    for key, path in {"new": wheel, "old": old}.items():
+        document[key] = {"file": path.name, "sha256": sha256(path), "size": path.stat().st_size}
+    document["tests_sha256"] = sha256(Path(f"{wheel}.tests.tar.gz"))
+    document["gpu"]["capability"] = capability
+    document["timings"] = [Timing.of("test_speed[1]", [1] * 3, [1 + slowdown] * 3, document["tolerance"])]
+    Path(f"{wheel}.sm{capability.replace('.', '')}.benchmark.json").write_bytes(msgspec.json.encode(document))
 
 
 def relabel(built, folder, version="0.1.0", *, name="demo", files=None, requires=(), tested=True):
@@ -50,7 +62,7 @@ def relabel(built, folder, version="0.1.0", *, name="demo", files=None, requires
     return wheel
 
 
-def without_torch(built, sandboxed, folder):
+def without_torch(built, sandboxed, folder, kernels="__global__ void fill(int* x) { *x = 1; }"):
     """Turn the sm_90 cell `built` into a cell of a project without torch, whose library links CUDA statically."""
 
     def unlabelled(text):
@@ -63,7 +75,7 @@ def without_torch(built, sandboxed, folder):
         elif key.endswith("/kbuild.json"):
             stamp = json.loads(data) | dict.fromkeys(("torch", "torch_target", "cxx11_abi"))
             contents[key] = json.dumps(stamp).encode()
-    kernel = '__global__ void fill(int* x) { *x = 1; }\nextern "C" int answer() { return 42; }'
+    kernel = kernels + '\nextern "C" int answer() { return 42; }'
     script = "nvcc -shared -Xcompiler=-fPIC -gencode=arch=compute_90a,code=sm_90a -cudart=static a.cu -o out"
     contents["demo/_C.so"] = sandboxed(script, a_cu=kernel)
     contents["demo/__init__.py"] = b"import ctypes\nanswer = ctypes.CDLL(__path__[0] + '/_C.so').answer\n"

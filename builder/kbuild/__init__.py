@@ -10,6 +10,7 @@ from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError
 from kbuild.version import __version__
 
 if TYPE_CHECKING:
+    from kbuild.commands.benchmark import benchmark
     from kbuild.commands.build import build
     from kbuild.commands.cache import cache_usage, prune_cache
     from kbuild.commands.compile import compile
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         store_list,
         store_promote,
         store_prune,
+        store_record_failure,
         store_rollback,
         store_sign,
         store_yank,
@@ -44,11 +46,11 @@ if TYPE_CHECKING:
     from kbuild.commands.verify import verify
 
 __all__ = [
-    "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "build", "cache_usage",
-    "compile", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock", "plan",
-    "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign", "store_check",
-    "store_delete", "store_list", "store_promote", "store_prune", "store_rollback", "store_sign", "store_yank", "test",
-    "verify",
+    "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "benchmark", "build",
+    "cache_usage", "compile", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock",
+    "plan", "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign",
+    "store_check", "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure",
+    "store_rollback", "store_sign", "store_yank", "test", "verify",
 ]  # fmt: skip
 _MODULE_OF = {"plan_pipeline": "plan_pipeline", "prune_cache": "cache"}
 

@@ -284,7 +284,7 @@ int cuDeviceComputeCapability(int* a, int* b) { *a = 9 - atoi(getenv("CUDA_VISIB
 def test_guard_asks_another_process_for_cudas_order(guard, fake_gpus, sandboxed, tmp_path):
     (tmp_path / "libcuda.so.1").write_bytes(sandboxed("cc -shared -fPIC a.c -o out", a_c=DRIVER))
     env = fake_gpus(80, 90)
-    env["LD_LIBRARY_PATH"] += f":{tmp_path}"
+    env["LD_LIBRARY_PATH"] = f"{tmp_path}:{env['LD_LIBRARY_PATH']}"
     guard(env)
     assert not (tmp_path / "initialised").exists()
     assert guard(env | {"CUDA_VISIBLE_DEVICES": "0"}) == ""

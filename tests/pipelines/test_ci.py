@@ -23,6 +23,7 @@ def two_families(releasable):
     """The project has one tiny kernel and no torch, because these tests are about what passes between the jobs."""
     (releasable / "kbuild.toml").write_text('[matrix]\nsm = [80, 90]\ncuda = "13.0"\ntorch = []\n')
     shutil.copy(DEFAULT_LOCK, releasable)
+    shutil.rmtree(releasable / "tests/benchmarks")
     append(releasable / "CMakeLists.txt", "set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)")
     (releasable / "kernels/binding.cpp").write_text("")
     (releasable / "kernels/scale_add.cu").write_text("__global__ void kernel() {}")

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 import kbuild as api
-from releases import bare_python, receipt
+from releases import bare_python, benchmark_result, receipt
 from support import ROOT, append, commit_all, kbuild, replace
 
 pytestmark = pytest.mark.toolchain
@@ -78,6 +78,56 @@ def test_a_failure_with_no_gpu_holds_back_a_release_as_it_does_a_publish(release
     with pytest.raises(api.FailedError, match="failed its cpu suite on a machine with no GPU") as caught:
         api.publish(wheel, store=tmp_path / "store", untested="a reason")
     assert (test["status"], test["error"]["message"]) == ("failed", caught.value.message)
+    waived = release("--sm=90", "--waive-failures=a flaky mirror")
+    assert outcomes(waived) == {"90a": "passed"}
+    assert "which was waived: a flaky mirror" in waived["caveats"][0]
+    assert "with failed tests waived" in Path(waived["page"]).read_text()
+
+
+def test_only_the_fleets_gpus_are_asked_for_and_a_worse_release_is_held_back(release, releasable, tmp_path, browse):
+    append(tmp_path / "fleet.toml", '[machines.a100]\ngpu = "A100"')
+    options = ["--sm=80", "--fleet", tmp_path / "fleet.toml", "--against=stable"]
+    first = release(*options, code=3)
+    assert outcomes(first) == {"80": "untested", "89": "waived"}
+    receipt(Path(first["cells"][0]["build"]["path"]), "8.0")
+    first = release(*options)
+    assert "stable has no earlier wheel to compare it with" in first["caveats"]
+    (listed,) = api.store_list(store=tmp_path / "store").wheels
+    assert (listed.untested, listed.untested_reason) == (("sm_89",), "no machine of the fleet loads this code")
+
+    replace(releasable / "pyproject.toml", "0.1.0", "0.2.0")
+    hungry = "__shared__ float s[9000]; s[at % 9000] = alpha; __syncthreads(); alpha = s[count % 9000];\n  if (at <"
+    replace(releasable / "kernels/scale_add.cu", "if (at <", hungry)
+    commit_all(releasable)
+    (cell,) = release(*options, "--untested=no GPU", code=1)["cells"]
+    regressions = [(found["kind"], found["name"]) for found in cell["comparison"]["regressions"]]
+    assert regressions == [("occupancy", f"scale_add_kernel for sm_{arch}") for arch in (80, 89)]
+
+    # The error's own table accepts the first regression, and a pattern accepts the second.
+    table = cell["error"]["output"].partition("\n\n")[2]
+    append(releasable / "kbuild.toml", table + "\n" + table.replace("scale_add_kernel for sm_80", "*sm_89"))
+    commit_all(releasable)
+    wheel = Path(cell["build"]["path"])
+    receipt(wheel, "8.0")
+    assert "no GPU to run the benchmarks of sm_80" in release(*options, code=3)["cells"][0]["error"]["message"]
+    benchmark_result(wheel, Path(first["cells"][0]["build"]["path"]), "8.0", slowdown=0.1)
+    assert "speed: test_speed[1]: " in release(*options, code=1)["cells"][0]["error"]["output"]
+    benchmark_result(wheel, Path(first["cells"][0]["build"]["path"]), "8.0", slowdown=0.04)
+    done = release(*options)
+    assert done["cells"][0]["build"]["sha256"] == cell["build"]["sha256"]
+    shown = browse(Path(done["page"]))
+    for words in ("against 0.1.0 in stable", "a regression was accepted", "+4.0%", "speed was not compared on sm_89"):
+        assert words in shown
+
+
+def test_debug_code_stops_a_release_and_a_publish_but_not_a_build(release, releasable, tmp_path):
+    append(releasable / "CMakeLists.txt", "target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-G>)")
+    commit_all(releasable)
+    (cell,) = release("--sm=90", "--untested=no GPU", code=1)["cells"]
+    assert (cell["build"]["status"], cell["verify"]) == ("built", "fail")
+    assert "built with -G" in cell["error"]["message"]
+    with pytest.raises(api.FailedError, match="built with -G"):
+        api.publish(cell["build"]["path"], store=tmp_path / "store", untested="no GPU")
 
 
 @pytest.mark.network
@@ -148,6 +198,9 @@ def test_a_machine_of_the_fleet_with_no_wheel(release):
         ({"untested": " "}, "the reason cannot be used"),
         ({"store": "ftp://x/y"}, "no store of the kind"),
         ({"shared_cache": "ftp://x/y"}, "--shared-cache"),
+        ({"against": "stabel"}, "did you mean 'stable'"),
+        ({"against": "stable", "repository_url": "http://127.0.0.1:1/"}, "has no channels"),
+        ({"waive_failures": ""}, "the reason cannot be used"),
         ({"report": "."}, "is a folder"),
         ({"ray": "local"}, "not a Ray cluster's address"),
     ],
@@ -183,13 +236,24 @@ def test_the_page_and_the_summary_show_all_and_keep_text_as_text(release, releas
         "cache": [" of 2"],
         "size": ["sm_89", "sm_90a", " kB"],
         "findings": ["rpath-leak", "&lt;img"],
-        "fleet": ["native", "fails", "&lt;img"],
+        "fleet": ["native", "sm90-py3", "passed", "&lt;img"],
+        "kernel": ["launches were not observed"],
+        "comparison": ["No earlier release was compared"],
         "receipts": ["Fake 90", "1 passed", "&lt;img"],
     }.items():
         assert [word for word in words if word not in sections[name]] == [], name
+    assert "fails" not in sections["fleet"]
+    headline = shown.partition("<h2")[0]
+    for words in (
+        "with tests waived",
+        "channel stable of",
+        "tests were waived for sm_80, sm_89: &lt;img",
+    ):
+        assert words in headline
     summary = (tmp_path / "summary").read_text().splitlines()
-    assert summary[0] == r"### demo 0.1.0\: published"
-    assert [line.count("|") for line in summary if "|" in line] == [6] * 4
+    assert summary[0] == r"### demo 0.1.0\: published, with tests waived"
+    assert [line.count("|") for line in summary if line.startswith("|")] == [6] * 4
+    assert r"waived for sm\_80, sm\_89\: \<img src=x onerror=alert(1)\> \| \*\*b" in summary[-1]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_receipts_that_prove_nothing(folder, release):
     receipt(wheel, "9.0", suite="bounded", tests_sha256="0" * 64)
     shutil.copy(receipt(release(files={"demo/x": b""}), "9.0"), wheel.parent)
     said = kbuild("publish", wheel, "--store", folder, code=1).stderr
-    assert re.search("(?s)made with other tests.*is for other bytes.*no passing receipt", said)
+    assert re.search("(?s)is for other bytes.*made with other tests.*no passing receipt", said)
     assert "1 to 1000 characters" in refused(folder, wheel, api.UsageError, untested=" ")
     receipt(wheel, "9.0")
     receipt(wheel, "9.0", suite="full", verdict="fail", qualifies=False)

@@ -1,5 +1,6 @@
 """A wheel together with the files that travel beside it."""
 
+import contextlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -8,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from kbuild.errors import FailedError, UsageError
+from kbuild.errors import FailedError, KbuildError, UsageError
 from kbuild.formats import documents
 from kbuild.formats.provenance import PREDICATE_TYPE, TEST_RESULT_TYPE, envelope_describes, statement
-from kbuild.model.events import Listener, Notice
+from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.manifest import MANIFEST_SUFFIX, MANIFEST_VERSION, Artifact, Manifest
-from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, Receipt
+from kbuild.model.receipt import RECEIPT_SUFFIX, RECEIPT_VERSION, FailedRun, Receipt
 from kbuild.model.store import ATTESTATION_SUFFIX, ENVELOPE_SUFFIX
-from kbuild.system.files import sha256_file, write_atomic
+from kbuild.system.files import locked, sha256_file, write_atomic
 from kbuild.wheel.opening import NO_WHEEL_FIX, beside
 
 if TYPE_CHECKING:
@@ -59,9 +60,29 @@ class Bundle(Struct, frozen=True):
             yield path, data, documents.decode(data, Receipt, RECEIPT_VERSION, path, notify)
 
     def add_receipt(self, receipt: Receipt) -> Path:
+        """Write a receipt under its usual name. It replaces only the receipts of runs in the same conditions."""
         path = self.path.with_name(receipt.file_name)
-        write_atomic(path, documents.encode(receipt))
+        data = documents.encode(receipt)
+        with locked(path.parent):
+            replaced = []
+            for earlier_path, earlier_data, earlier in self._readable_receipts():
+                if _replaces(receipt, earlier):
+                    replaced.append(earlier_path)
+                elif earlier_path == path and earlier.wheel == receipt.wheel:
+                    write_atomic(path.with_name(earlier.lasting_name(earlier_data)), earlier_data)
+            # Another machine's pass may be copied over the usual name, and a failure must outlive that.
+            if receipt.verdict != "pass":
+                write_atomic(path.with_name(receipt.lasting_name(data)), data)
+            write_atomic(path, data)
+            for old in set(replaced) - {path, path.with_name(receipt.lasting_name(data))}:
+                old.unlink()
         return path
+
+    def _readable_receipts(self) -> Iterator[tuple[Path, bytes, Receipt]]:
+        for path in beside(self.path, RECEIPT_SUFFIX):
+            with contextlib.suppress(KbuildError):  # A damaged receipt must not cost the result of a long run.
+                data = documents.read_bytes(path)
+                yield path, data, documents.decode(data, Receipt, RECEIPT_VERSION, path, ignore)
 
     def signatures(self, notify: Listener) -> dict[str, bytes]:
         """Return the attestations of this wheel by file name. It takes a trusted key to tell who made them."""
@@ -86,3 +107,11 @@ class Bundle(Struct, frozen=True):
         for name, data in files.items():
             write_atomic(folder / name, data)
         return [str(folder / name) for name in files]
+
+
+def _replaces(new: Receipt, old: Receipt) -> bool:
+    if old.wheel != new.wheel:
+        return False
+    if old.verdict == "pass":
+        return old.conditions == new.conditions
+    return FailedRun.of(old).is_repeated_by(new)

@@ -1,70 +1,50 @@
-"""The one rule for which receipts count and whether a bundle may be published. `publish` and `release` share it."""
+"""The one rule for whether a bundle may be published. `publish` and `release` share it."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
-from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, structs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kbuild.bundles.bundle import TRAVEL, Bundle
+from kbuild.bundles.evidence import Evidence, read_evidence, suite_failed
+from kbuild.checks.fleet import judge
+from kbuild.checks.subject import Subject
 from kbuild.checks.verdict import Criteria, WheelReport, check_wheel, require_pass
 from kbuild.errors import FailedError
+from kbuild.model.arch import arch_name, parse_gpu
 from kbuild.model.binaries import Image, versions_needed
 from kbuild.model.cells import Cell
-from kbuild.model.events import Listener, Notice
+from kbuild.model.events import Listener
+from kbuild.model.fleet import Fit, Machine
 from kbuild.model.manifest import Manifest, Source
-from kbuild.model.receipt import RECEIPT_SUFFIX, GpuCode, Receipt
-from kbuild.model.store import METADATA_SUFFIX, Entry, Needs
+from kbuild.model.receipt import FailedRun, GpuCode, merged_failures
+from kbuild.model.store import METADATA_SUFFIX, Entry, Needs, merged
 from kbuild.model.torch import is_torch
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.system.files import sha256_bytes
 
-GPU_SUITES = ("smoke", "bounded", "full")  # Each suite includes the ones before it.
+OUTSIDE_FLEET = "no machine of the fleet loads this code"
 
 
-class Evidence(Struct, frozen=True):
-    """What the receipts of a bundle show."""
+class Policy(Struct, frozen=True, kw_only=True):
+    """What a team asks of its wheels' receipts, and what it excuses."""
 
-    code: GpuCode
-    failures: dict[Path, Receipt] = {}
-    passes: dict[str, Receipt] = {}  # The key is the architecture that was tested.
-    files: dict[str, bytes] = {}  # Every pass that counts, under its name in a store.
-
-    def failures_of(self, arch: str) -> list[Receipt]:
-        """A failure on a machine that loads none of the wheel's GPU code counts against every architecture."""
-        return [failed for failed in self.failures.values() if self.code.loaded_by(failed.capability) in (arch, None)]
+    minimum_suite: str = "smoke"
+    untested_reason: str = ""
+    failure_waiver: str = ""
+    machines: dict[str, Machine] = {}  # If there are any, only the code that they load needs receipts.
 
 
-def tested_architecture(receipt: Receipt, code: GpuCode, minimum_suite: str = "smoke") -> str | None:
-    """Return the architecture for which a receipt of the wheel counts as a pass, if it counts for any."""
-    suites = GPU_SUITES[GPU_SUITES.index(minimum_suite) :]
-    if receipt.verdict == "pass" and receipt.qualifies and receipt.counts.passed > 0 and receipt.suite in suites:
-        return code.loaded_by(receipt.capability)
-    return None
-
-
-def read_evidence(bundle: Bundle, code: GpuCode, minimum_suite: str, notify: Listener) -> Evidence:
-    """Sort the receipts. A failure stands even if the tests changed since, so that editing them cannot hide it."""
-    evidence = Evidence(code)
-    wheel = bundle.manifest.wheel
-    tests = bundle.manifest.tests
-    for path, data, receipt in bundle.receipts(notify):
-        gpu = receipt.capability
-        arch = tested_architecture(receipt, code, minimum_suite)
-        if (receipt.wheel.file, receipt.wheel.sha256) != (wheel.file, wheel.sha256):
-            notify(Notice(f"{path.name} is for other bytes, so it does not count", warning=True))
-        elif receipt.verdict != "pass":
-            evidence.failures[path] = receipt
-        elif tests is None or receipt.tests_sha256 != tests.sha256:
-            notify(Notice(f"{path.name} was made with other tests, so it does not count", warning=True))
-        elif gpu and arch:
-            evidence.passes.setdefault(arch, receipt)
-            evidence.files[f"{wheel.file}.{receipt.suite}.sm{gpu[0]}{gpu[1]}{RECEIPT_SUFFIX}"] = data
-    return evidence
+def outside_fleet(code: GpuCode, machines: dict[str, Machine], fits: dict[str, Fit]) -> frozenset[str]:
+    """Return the architectures that no machine loads. A machine that could not be judged may load any."""
+    if not machines or any(fit.status == "unknown" for fit in fits.values()):
+        return frozenset()
+    users = [machine for name, machine in machines.items() if fits[name].status != "fails"]
+    return frozenset(code.archs).difference(code.loaded_by(parse_gpu(machine.gpu)) for machine in users)
 
 
 def gpu_images(facts: WheelFacts, manifest: Manifest) -> list[Image]:
@@ -77,13 +57,6 @@ def gpu_images(facts: WheelFacts, manifest: Manifest) -> list[Image]:
                 if offered and not fatbin.empty:
                     images.add(structs.replace(image, size=0))
     return sorted(images, key=repr)
-
-
-def suite_failed(receipt: Receipt, where: object, output: str = "") -> FailedError:
-    machine = receipt.gpu.name if receipt.gpu else "a machine with no GPU"
-    message = f"{receipt.wheel.file} failed its {receipt.suite} suite on {machine}"
-    fix = "fix the cause, or run that suite again if the machine was at fault. --untested does not waive a failure"
-    return FailedError(message, where=where, fix=fix, output=output or "\n".join(receipt.problems))
 
 
 def require_clean(source: Source, subject: str) -> None:
@@ -105,17 +78,6 @@ def refuse_debug_code(report: WheelReport) -> None:
             )
 
 
-def require_tested(entries: Iterable[Entry]) -> None:
-    """Refuse GPU code that has neither a passing receipt nor a reason for having none."""
-    untested = [entry for entry in entries if entry.untested and not entry.untested_reason]
-    if untested:
-        raise FailedError(
-            "GPU code has no passing receipt, so nothing was published",
-            fix="run `kbuild test WHEEL` on such a GPU and copy the receipt here, or give --untested REASON",
-            output="\n".join(f"{entry.file}: {', '.join(entry.untested)}" for entry in untested),
-        )
-
-
 class Candidate(Struct, frozen=True):
     """A bundle that has been examined, with its entry for a store's catalog."""
 
@@ -123,11 +85,13 @@ class Candidate(Struct, frozen=True):
     name: str
     entry: Entry
     metadata: bytes
-    receipts: dict[str, bytes]
+    evidence: Evidence
+    receipts: dict[str, bytes]  # These go into a store: the passes that count, and the failures.
+    excused: frozenset[str]  # These architectures need no passing receipt.
 
 
-def examine(bundle: Bundle, facts: WheelFacts, minimum_suite: str, untested_reason: str, notify: Listener) -> Candidate:
-    """Apply all of the rule except `require_tested`, which also counts the receipts that a store already has."""
+def examine(bundle: Bundle, facts: WheelFacts, policy: Policy, notify: Listener) -> Candidate:
+    """Apply all of the rule except `require_qualified`, which also counts what a store knows of the wheel."""
     manifest = bundle.manifest
     report = check_wheel(facts, Criteria(), bundle.path, notify)
     require_pass(report)
@@ -139,11 +103,14 @@ def examine(bundle: Bundle, facts: WheelFacts, minimum_suite: str, untested_reas
         bundle.file(artifact)
     images = gpu_images(facts, manifest)
     code = GpuCode.of(images)
-    evidence = read_evidence(bundle, code, minimum_suite, notify)
-    if evidence.failures:
-        path = min(evidence.failures)
-        raise suite_failed(evidence.failures[path], path)
+    evidence = read_evidence(bundle, code, policy.minimum_suite, notify)
+    unused = outside_fleet(code, policy.machines, judge(Subject(facts, machines=policy.machines)).fits)
+    excuses = _excuses(evidence, unused, policy)
+    is_excused = set(code.archs) <= {*excuses, *evidence.passes}
     gpus = {arch: receipt.gpu for arch, receipt in evidence.passes.items() if receipt.gpu}
+    failures = tuple(
+        structs.replace(FailedRun.of(run.receipt), waiver=policy.failure_waiver) for run in evidence.failures
+    )
     metadata = _read_metadata(bundle, facts)
     entry = Entry(
         file=facts.file,
@@ -154,12 +121,68 @@ def examine(bundle: Bundle, facts: WheelFacts, minimum_suite: str, untested_reas
         families=manifest.cell.families,
         needs=_needs(facts, manifest.cell, images),
         tested=dict.fromkeys(code.archs, "") | {arch: gpu.name or gpu.capability for arch, gpu in gpus.items()},
-        untested_reason=untested_reason,
+        untested_reason=_one_reason(excuses) if is_excused else "",
         commit=manifest.source.commit,
         published_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         files={facts.file + METADATA_SUFFIX: sha256_bytes(metadata)},
+        failures=failures or UNSET,
     )
-    return Candidate(bundle, canonicalize_name(facts.metadata.name), entry, metadata, evidence.files)
+    receipts = evidence.files | {run.lasting_name: run.data for run in evidence.failures}
+    name = canonicalize_name(facts.metadata.name)
+    return Candidate(bundle, name, entry, metadata, evidence, receipts, frozenset(excuses))
+
+
+def excuse_for(arch: str, evidence: Evidence, unused: frozenset[str], policy: Policy) -> str:
+    """Say why an architecture may be published with no passing receipt, if it may."""
+    if policy.failure_waiver and any(receipt.gpu for receipt in evidence.failures_of(arch)):
+        return "its failure was waived"
+    return policy.untested_reason or (OUTSIDE_FLEET if arch in unused else "")
+
+
+def _excuses(evidence: Evidence, unused: frozenset[str], policy: Policy) -> dict[str, str]:
+    lacking = [arch for arch in evidence.code.archs if arch not in evidence.passes]
+    return {arch: excuse for arch in lacking if (excuse := excuse_for(arch, evidence, unused, policy))}
+
+
+def _one_reason(excuses: dict[str, str]) -> str:
+    """A catalog has one reason for all of a wheel's untested code."""
+    if len(set(excuses.values())) == 1:
+        return next(iter(excuses.values()))
+    return "; ".join(f"{arch_name(arch)}: {excuse}" for arch, excuse in excuses.items())
+
+
+def with_stored_failures(candidate: Candidate, stored: Iterable[FailedRun], waiver: str) -> Candidate:
+    """Add the failures that a store has for the same bytes, and apply the bundle's passes and the waiver to them."""
+    failures = []
+    receipts = dict(candidate.receipts)
+    for failure in merged_failures([*stored, *(candidate.entry.failures or ())]):
+        later = next((run for run in candidate.evidence.passed if failure.is_cleared_by(run.receipt)), None)
+        if later and not failure.passed_at:
+            failure = structs.replace(failure, passed_at=later.receipt.finished_at)
+            receipts[later.lasting_name] = later.data
+        failures.append(structs.replace(failure, waiver=waiver) if failure.stands else failure)
+    entry = structs.replace(candidate.entry, failures=tuple(failures) or UNSET)
+    return structs.replace(candidate, entry=entry, receipts=receipts)
+
+
+def require_qualified(candidates: Sequence[Candidate], stored: Mapping[str, Entry]) -> None:
+    """Refuse a failure that stands, and GPU code with neither a pass nor an excuse. `stored` receipts count too."""
+    lacking = []
+    for candidate in candidates:
+        entry = merged(stored.get(candidate.entry.file), candidate.entry)
+        for failure in entry.standing_failures:
+            runs = [run for run in candidate.evidence.failures if FailedRun.of(run.receipt) == failure]
+            raise suite_failed(entry.file, failure, runs[0].path if runs else "the store's catalog")
+        archs = [arch_name(arch) for arch, gpu in entry.tested.items() if not gpu and arch not in candidate.excused]
+        if archs and not entry.untested_reason:
+            lacking.append(f"{entry.file}: {', '.join(archs)}")
+    if lacking:
+        raise FailedError(
+            "GPU code has no passing receipt, so nothing was published",
+            fix="run `kbuild test WHEEL` on such a GPU and copy the receipt here. If your machines have none,"
+            " name them with --fleet FILE. Otherwise give --untested REASON",
+            output="\n".join(lacking),
+        )
 
 
 def _checked_base_version(bundle: Bundle, facts: WheelFacts, version: Version) -> str:

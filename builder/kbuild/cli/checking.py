@@ -80,7 +80,23 @@ def diff(as_json: bool, **request: Any) -> int:
 @options.reporting
 def test(as_json: bool, **request: Any) -> int:
     """Test a wheel in a throwaway environment, and write a receipt."""
-    return BY_VERDICT[ui.progress.report(kbuild.test, request, ui.builds.show_test, as_json).receipt.verdict]
+    report = ui.progress.report(kbuild.test, request, ui.testing.show_test, as_json)
+    return outcome(failed=report.receipt.verdict == "fail", unknown=report.shortfall)
+
+
+@group.command()
+@click.argument("wheel")
+@option("--against OLD", "Compare with this wheel, or with the wheel's predecessor in this channel.", required=True)
+@options.store
+@option("--python PATH", "Run under this interpreter, and borrow its torch.")
+@option("--fresh-torch", "Install the locked torch instead of borrowing one.")
+@option("--sm SM", "Run on this kind of GPU instead of the first that fits.")
+@options.ray
+@options.reporting
+def benchmark(as_json: bool, **request: Any) -> int:
+    """Time a wheel against an older one, and exit with 1 if it is slower."""
+    result = ui.progress.report(kbuild.benchmark, request, ui.testing.show_benchmark, as_json).result
+    return outcome(failed=result.with_verdict("slower"), unknown=result.with_verdict("noisy"))
 
 
 @group.command()

@@ -115,6 +115,11 @@ store = option(
     **_never_empty("KBUILD_STORE"),
 )
 channel = option("--channel NAME", "The default channel is stable.", default="stable", **_never_empty("KBUILD_CHANNEL"))
+against = option(
+    "--against CHANNEL",
+    "Hold back a release that is worse than the one before it in this channel.",
+    **_never_empty("KBUILD_AGAINST"),
+)
 public_url = option("--public-url URL", "Record where the store is served over HTTP, for its page and for pip.")
 trust = option("--trust FILE...", "Require this key's signature.", type=click.Path(), **_never_empty("KBUILD_TRUST"))
 target = _together(
@@ -125,6 +130,7 @@ publishing = _together(
     store,
     channel,
     option("--untested REASON", "Publish code that has no passing receipt, and record why.", envvar="KBUILD_UNTESTED"),
+    option("--waive-failures REASON", "Publish wheels that failed a suite, and record why."),
     key(required=False),
     option("--max-size SIZE", "Refuse a wheel that is larger than this, such as 500MB.", envvar="KBUILD_MAX_SIZE"),
     public_url,

@@ -35,6 +35,7 @@ def sign(as_json: bool, **request: Any) -> None:
 
 @group.command()
 @options.wheels
+@option("--fleet FILE", "Ask for receipts only from the GPUs of the machines in this file.")
 @options.publishing
 @options.reporting
 def publish(as_json: bool, **request: Any) -> None:
@@ -50,9 +51,12 @@ def publish(as_json: bool, **request: Any) -> None:
 @options.set_version
 @options.building
 @option("--no-build", "Fail if a wheel is missing, instead of building it.")
-@option("--fleet FILE", "Require a wheel that runs on each machine in this file.", envvar="KBUILD_FLEET")
+@option(
+    "--fleet FILE", "Require a wheel for each machine in this file, and receipts only for those.", envvar="KBUILD_FLEET"
+)
 @options.suite("smoke (the default), bounded or full")
 @option("--python PATH...", "Test under this interpreter. If you give several, each wheel uses one that fits.")
+@options.against
 @options.publishing
 @option("--report FILE", "Write the HTML report here. The default is kbuild-release.html beside the wheels.")
 @options.reporting
@@ -151,6 +155,15 @@ def promote(as_json: bool, **request: Any) -> None:
 def yank(as_json: bool, **request: Any) -> None:
     """Stop offering a release. Only an exact pin still gets it."""
     ui.progress.report(kbuild.store_yank, request, ui.stores.show_wheels, as_json, quiet=True)
+
+
+@store.command("record-failure")
+@options.wheels
+@options.store
+@options.reporting
+def record_failure(as_json: bool, **request: Any) -> None:
+    """Record that a published wheel has failed a suite, from the receipt beside it."""
+    ui.progress.report(kbuild.store_record_failure, request, ui.stores.show_wheels, as_json, quiet=True)
 
 
 @store.command()

@@ -15,6 +15,8 @@ def publish(
     store: PathLike | None = None,
     channel: str = DEFAULT_CHANNEL,
     untested: str | None = None,
+    waive_failures: str | None = None,
+    fleet: PathLike | None = None,
     key: PathLike | None = None,
     max_size: str | None = None,
     public_url: str | None = None,
@@ -24,5 +26,7 @@ def publish(
     notify: Listener = ignore,
 ) -> PublishReport:
     """Raise FailedError if any wheel is refused. After an interruption, the same call finishes the job."""
-    options = PublishOptions(store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run)
+    options = PublishOptions(
+        store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, waive_failures, fleet
+    )
     return Publisher(options, notify).publish(wheels)

@@ -13,7 +13,8 @@ from kbuild.planning.selection import select_cells
 from kbuild.publishing.report import PublishOptions
 from kbuild.releasing.pipeline import ReleaseOptions, run_release
 from kbuild.releasing.report import ReleaseReport
-from kbuild.testing.run import TestOptions, suite_name
+from kbuild.testing.rig import TestOptions
+from kbuild.testing.run import suite_name
 
 
 def release(
@@ -44,6 +45,8 @@ def release(
     store: PathLike | None = None,
     channel: str = DEFAULT_CHANNEL,
     untested: str | None = None,
+    waive_failures: str | None = None,
+    against: str | None = None,
     key: PathLike | None = None,
     max_size: str | None = None,
     public_url: str | None = None,
@@ -55,7 +58,9 @@ def release(
 ) -> ReleaseReport:
     """Wheels and receipts that `out` holds for the same inputs are kept. The report says what held a release back."""
     testing = TestOptions(suite_name(suite), tuple(map(os.fspath, as_list(python))))
-    publishing = PublishOptions(store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run)
+    publishing = PublishOptions(
+        store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, waive_failures, fleet
+    )
     building = BuildOptions(
         out=out,
         jobs=jobs,
@@ -69,5 +74,5 @@ def release(
         no_build=no_build,
     )
     project = with_version(load_project(recipe, env, cpu), set_version)
-    options = ReleaseOptions(runner_for(project, runner), building, testing, publishing, ray, fleet, report)
+    options = ReleaseOptions(runner_for(project, runner), building, testing, publishing, ray, against, report)
     return run_release(project, select_cells(sm, cuda, torch, python_version, cpu, cell), options, notify)

@@ -5,7 +5,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from kbuild.bundles.bundle import Bundle
-from kbuild.bundles.rule import Evidence, gpu_images, read_evidence
+from kbuild.bundles.evidence import Evidence, read_evidence
+from kbuild.bundles.rule import gpu_images
 from kbuild.checks.verdict import Criteria, check_wheel, require_pass
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.forms import PathLike, Paths

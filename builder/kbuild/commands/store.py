@@ -9,6 +9,7 @@ from kbuild.model.forms import PathLike, Paths, Words, as_list, split
 from kbuild.model.store import DEFAULT_CHANNEL, checked_channel, checked_reason
 from kbuild.store.check import CheckReport, check_store
 from kbuild.store.choose import checked_public_url, open_store
+from kbuild.store.failures import record_failures
 from kbuild.store.listing import StoreReport, list_wheels
 from kbuild.store.promotion import promote
 from kbuild.store.releases import find_release
@@ -38,7 +39,7 @@ def store_check(
     *, store: PathLike | None = None, rebuild: bool = False, public_url: str | None = None, notify: Listener = ignore
 ) -> CheckReport:
     """`rebuild` writes the catalogs and the pages again. It never changes a wheel or its hash."""
-    from kbuild.bundles.rule import tested_architecture  # The other commands need not load the checks of a wheel.
+    from kbuild.bundles.evidence import tested_architecture  # The other commands need not load the readers of wheels.
 
     opened = open_store(store, None, notify)
     return check_store(opened, rebuild or bool(public_url), checked_public_url(public_url), tested_architecture)
@@ -65,6 +66,13 @@ def store_yank(
         reason = "no reason was given"
     opened = open_store(store, key, notify)
     return yank(opened, find_release(opened, channel, name, version), set(map(plain_spelling, split(sm))), reason)
+
+
+def store_record_failure(wheels: Paths, *, store: PathLike | None = None, notify: Listener = ignore) -> StoreReport:
+    """Record the failing receipts beside published wheels, in every channel that has those wheels."""
+    from kbuild.publishing.failures import failed_wheels
+
+    return record_failures(open_store(store, None, notify), failed_wheels(wheels, notify))
 
 
 def store_rollback(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from kbuild.bundles.bundle import Bundle
 from kbuild.cluster.tasks import connected
-from kbuild.errors import UsageError
-from kbuild.model.arch import checked_gpu
+from kbuild.model.arch import checked_nvidia_gpu
 from kbuild.model.events import Listener, ignore
-from kbuild.testing.run import TestOptions, TestReport, run_tests, suite_name
+from kbuild.testing.rig import TestOptions
+from kbuild.testing.run import TestReport, run_tests, suite_name
 
 
 def test(
@@ -22,10 +22,8 @@ def test(
     ray: str | None = None,
     notify: Listener = ignore,
 ) -> TestReport:
-    """Test a wheel that kbuild built. If nothing could be run, raise CannotCheckError and write no receipt."""
-    gpu = None if sm is None else checked_gpu(str(sm))
-    if isinstance(gpu, str):
-        raise UsageError(f"'{sm}' is not an NVIDIA GPU", where="--sm", fix="give one such as 89 or L40S")
+    """Test a wheel that kbuild built. If none of it could be run, raise CannotCheckError and write no receipt."""
+    gpu = checked_nvidia_gpu(sm)
     options = TestOptions(suite_name(suite), (os.fspath(python),) if python else (), gpu, fresh_torch, timeout)
     bundle = Bundle.open(Path(wheel).absolute(), notify)
     with connected(ray, notify) as cluster:

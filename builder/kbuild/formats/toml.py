@@ -135,8 +135,8 @@ class _Normaliser:
         if kind is Any:
             return self._json_value(value, key)
         try:
-            # Only a whole number may be written as text.
-            return msgspec.convert(_plain(value, kind, constraints), annotation, strict=kind is not int)
+            # Only a number may be written as text.
+            return msgspec.convert(_plain(value, kind, constraints), annotation, strict=kind not in (int, float))
         except (msgspec.ValidationError, ValueError):
             raise self._bad(key, value, _expected(kind, constraints)) from None
 
@@ -198,6 +198,8 @@ def _fields(kind: Any) -> dict[str, structs.FieldInfo]:
 
 def _plain(value: Any, kind: Any, constraints: list[Meta]) -> Any:
     """Accept a number for text, and any spelling of an SM."""
+    if kind is float and isinstance(value, str):
+        return value.removesuffix("%").strip()
     if kind is not str or isinstance(value, bool) or not isinstance(value, str | int):
         return value
     text = str(value)

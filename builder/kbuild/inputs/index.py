@@ -50,9 +50,14 @@ def uv_offline(*args: str | Path) -> Finished:
     return run(Command(uv_command("--offline", "--no-config", "--no-cache", *args), env))
 
 
+def wheel_for_uv(wheel: Path) -> list[str]:
+    """uv takes a `#` in a wheel's path for a URL's fragment and a `[` for extras, so it is sent to the folder."""
+    return [f"--directory={wheel.absolute().parent}", f"./{wheel.name}"]
+
+
 def install_wheel(wheel: Path, python: str) -> None:
     """Install one wheel. Its dependencies are left out, because they could replace the environment's torch."""
-    result = uv_offline("pip", "install", f"--python={python}", "--no-deps", "--reinstall", wheel)
+    result = uv_offline("pip", "install", f"--python={python}", "--no-deps", "--reinstall", *wheel_for_uv(wheel))
     if not result.ok:
         message = f"{wheel.name} cannot be installed for {python}"
         raise FailedError(message, fix="see uv's message", output=result.tail())

@@ -215,6 +215,7 @@ class Selector:
             remarks.append(Notice(f"only a pre-release fits, {best.version}", warning=True))
         if best.yanked is not None:
             remarks.append(Notice(f"{best.file} was yanked: {best.yanked}", warning=True))
+        remarks += [Notice(f"{best.file} {failure.summary}", warning=True) for failure in best.shown_failures]
         return remarks
 
     def _choice(self, pick: _Pick, target: Target) -> Choice:

@@ -113,6 +113,13 @@ def checked_gpu(text: str) -> Gpu:
     return gpu
 
 
+def checked_nvidia_gpu(value: str | int | None) -> Capability | None:
+    gpu = None if value is None else checked_gpu(str(value))
+    if isinstance(gpu, str):
+        raise UsageError(f"'{value}' is not an NVIDIA GPU", where="--sm", fix="give one such as 89 or L40S")
+    return gpu
+
+
 def implied_cpu(text: str) -> Literal["aarch64"] | None:
     """Return the CPU that a GPU's name implies, as "GH200" does and "H100" does not."""
     words = re.split(r"[\s_-]+", text.lower())

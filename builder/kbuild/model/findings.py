@@ -67,6 +67,14 @@ TONES = {
     **dict.fromkeys(("pass", "passed", "native", "ok", "built", "cached", "published", "updated", "unchanged"), "good"),
     **dict.fromkeys(("unknown", "jit", "partial", "warning", "untested", "waived"), "doubtful"),
     **dict.fromkeys(("fail", "fails", "failed", "error", "problem"), "bad"),
+    "same": "good",
+    "faster": "good",
+    "noisy": "doubtful",
+    "slower": "bad",
+    "worse": "bad",
+    "no worse": "good",
+    "accepted": "doubtful",
+    "unchecked": "doubtful",
 }
 
 

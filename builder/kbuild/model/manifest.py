@@ -117,6 +117,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     recipe: Recipe
     toolchain: ToolchainFacts
 
+    @property
+    def base_version(self) -> str:
+        """The project's version, without the cell's label."""
+        return self.wheel.file.split("-")[1][: -len(self.cell.local_version) - 1]
+
 
 class ManifestHashes(Struct, frozen=True, kw_only=True):
     """The keys that every version of the format keeps. `verify` needs no others."""

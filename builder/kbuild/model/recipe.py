@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from kbuild.model.arch import ARCH_PATTERN
+from kbuild.model.changes import RegressionKind
 from kbuild.model.findings import WarningCode
 from kbuild.model.forms import SIZE_PATTERN, CudaVersion, PythonVersion, Sm, form
 
@@ -27,6 +28,7 @@ Text = Annotated[str, form(r"[^\x00]*[^\s\x00][^\x00]*", "some text")]
 Factory = Annotated[str, form(r"[^:\x00]+:[A-Za-z_]\w*", "FILE.py:NAME or MODULE:NAME")]
 SourceName = Annotated[str, form(r"\w[\w.+-]*", "a name of letters, digits and . + - _")]
 Count = Annotated[int, Meta(ge=1, le=4096)]
+Percentage = Annotated[float, Meta(ge=0, le=100, extra={"expected": "a percentage from 0 to 100", "sm": False})]
 
 
 def _doc(text: str) -> Meta:
@@ -159,6 +161,19 @@ class Suite(Struct, frozen=True, kw_only=True):
     ] = None
 
 
+class Benchmarks(Struct, frozen=True, kw_only=True):
+    path: Annotated[
+        Text | None, _doc("The file or folder of [benchmarks](regressions.md#benchmarks), within the folder of tests.")
+    ] = None
+    tolerance: Annotated[Percentage, _doc("The percentage by which a benchmark may get slower.")] = 5.0
+    turns: Annotated[
+        Annotated[int, Meta(ge=3, le=100)], _doc("The most times that each wheel runs the benchmarks.")
+    ] = 7
+    timeout: Annotated[
+        Annotated[int, Meta(ge=1, le=1_000_000)], _doc("The number of seconds after which one turn counts as hung.")
+    ] = 600
+
+
 class Tests(Struct, frozen=True, kw_only=True):
     path: Annotated[Text, _doc("The folder of pytest files, relative to the project.")] = "tests"
     requires: Annotated[tuple[Text, ...], _doc("Packages that the tests need besides the wheel's own.")] = ()
@@ -166,7 +181,19 @@ class Tests(Struct, frozen=True, kw_only=True):
         tuple[Text, ...],
         _doc("Packages that the tests use if the interpreter already has them."),
     ] = ()
+    observe_kernels: Annotated[bool, _doc("Whether to record [which kernels run](testing.md#kernel-coverage).")] = True
+    kernel_coverage: Annotated[
+        Percentage, _doc("The percentage of the wheel's kernels that must run for a receipt to count.")
+    ] = 0.0
     suites: dict[SuiteName, Suite] = {}
+    benchmarks: Benchmarks = field(default_factory=Benchmarks)
+
+
+class AcceptedRegression(Struct, frozen=True, kw_only=True):
+    kind: Annotated[RegressionKind, _doc("The [regression](regressions.md) to accept.")]
+    name: Annotated[Text, _doc("The kernel, benchmark or file as the report names it. `*` matches any text.")] = "*"
+    version: Annotated[Text | None, _doc("The only release for which it is accepted. Default: every release.")] = None
+    reason: Annotated[Text, _doc("Why it is accepted. The report shows this.")]
 
 
 class Waiver(Struct, frozen=True, kw_only=True):
@@ -215,6 +242,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     tests: Tests = field(default_factory=Tests)
     tilelang: TileLang = field(default_factory=TileLang)
     waivers: tuple[Waiver, ...] = ()
+    accepted_regressions: tuple[AcceptedRegression, ...] = ()
 
 
 # Each suite's default arguments for pytest, and its timeout in seconds.
@@ -224,3 +252,8 @@ DEFAULT_SUITES: dict[SuiteName, tuple[tuple[str, ...], int]] = {
     "bounded": (("-m", "smoke or bounded"), 1800),
     "full": ((), 7200),
 }
+
+
+def suite_args(tests: Tests, suite: SuiteName) -> tuple[str, ...]:
+    args = tests.suites.get(suite, Suite()).args
+    return DEFAULT_SUITES[suite][0] if args is None else args

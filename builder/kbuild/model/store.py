@@ -16,7 +16,7 @@ from kbuild.errors import FailedError, UsageError
 from kbuild.model.arch import ARCH_PATTERN, JIT, arch_name
 from kbuild.model.binaries import Image
 from kbuild.model.forms import CudaVersion, FileName, Sha256, form
-from kbuild.model.receipt import GpuCode
+from kbuild.model.receipt import FailedRun, GpuCode, merged_failures
 
 STORE_VERSION = 1
 ROOT_FILE = "kbuild-store.json"
@@ -88,6 +88,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     yanked: str | None = None  # A yanked wheel has the reason here.
     promoted_to: Channel | None = None  # The wheel has left this channel, but its files stay so that links work.
     revision: int | UnsetType = UNSET  # This grows with each change of the entry. kbuild 0.1.0 wrote none.
+    failures: tuple[FailedRun, ...] | UnsetType = UNSET  # Their receipts are among the files.
 
     def __post_init__(self) -> None:
         _parsed_name(self.file)
@@ -101,6 +102,15 @@ class Entry(Struct, frozen=True, kw_only=True):
     @property
     def untested(self) -> tuple[str, ...]:
         return tuple(arch_name(arch) for arch, gpu in self.tested.items() if not gpu)
+
+    @property
+    def standing_failures(self) -> list[FailedRun]:
+        return [failure for failure in self.failures or () if failure.stands]
+
+    @property
+    def shown_failures(self) -> tuple[FailedRun, ...]:
+        """These stand, or were waived. A failure that a later pass cleared is of no concern to users."""
+        return tuple(failure for failure in self.failures or () if not failure.passed_at)
 
     @property
     def labelled_version(self) -> str:
@@ -155,12 +165,13 @@ def supersedes(recorded: Item, current: Item) -> bool:
 
 
 def merged(old: Entry | None, new: Entry) -> Entry:
-    """Combine two entries of one wheel. Publishing it again can only add receipts and signatures."""
+    """Combine two entries of one wheel. Publishing it again can only add receipts, failures and signatures."""
     old = old or new
     tested = {arch: old.tested.get(arch) or gpu for arch, gpu in new.tested.items()}
     reason = "" if all(tested.values()) else old.untested_reason or new.untested_reason
     files = dict(sorted((old.files | new.files).items()))
-    return structs.replace(old, tested=tested, untested_reason=reason, files=files)
+    failures = merged_failures([*(old.failures or ()), *(new.failures or ())])
+    return structs.replace(old, tested=tested, untested_reason=reason, files=files, failures=failures or UNSET)
 
 
 class Catalog(Struct, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kbuild.bundles.rule import tested_architecture
+from kbuild.bundles.evidence import tested_architecture
 from kbuild.formats import documents
 from kbuild.formats.provenance import passed_statement
 from kbuild.model.events import ignore

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from kbuild.bundles.bundle import Bundle
-from kbuild.bundles.rule import Candidate, examine
+from kbuild.bundles.rule import Candidate, Policy, examine
 from kbuild.errors import FailedError, UsageError
+from kbuild.host.fleet import fleet_of
 from kbuild.model.events import Listener
 from kbuild.model.forms import Paths, format_size, parse_size
 from kbuild.model.store import DEFAULT_CHANNEL, checked_reason
@@ -25,8 +26,13 @@ class Publisher:
             raise UsageError("--index-url is for an index server", fix="add --repository-url")
         self._options = options
         self._notify = notify
-        self._minimum_suite = minimum_suite
-        self._reason = "" if options.untested is None else checked_reason(options.untested, "--untested")
+        fleet = fleet_of(options.fleet)
+        self.policy = Policy(
+            minimum_suite=minimum_suite,
+            untested_reason=_reason(options.untested, "--untested"),
+            failure_waiver=_reason(options.waive_failures, "--waive-failures"),
+            machines=fleet.machines if fleet else {},
+        )
         self._max_size = parse_size(options.max_size, "--max-size") if options.max_size else None
         self.store_target = None if options.repository_url else StoreTarget(options, notify)
 
@@ -38,7 +44,7 @@ class Publisher:
                 raise FailedError(f"two different files are named {candidate.entry.file}", fix="publish one of them")
         candidates = list(by_name.values())
         if self.store_target:
-            published = self.store_target.publish(candidates, options.dry_run)
+            published = self.store_target.publish(candidates, self.policy.failure_waiver, options.dry_run)
         else:
             from kbuild.publishing.to_servers import to_servers
 
@@ -46,8 +52,12 @@ class Publisher:
         return PublishReport(dry_run=options.dry_run, wheels=tuple(published))
 
     def _examine(self, path: Path, facts: WheelFacts) -> Candidate:
-        candidate = examine(Bundle.open(path, self._notify), facts, self._minimum_suite, self._reason, self._notify)
+        candidate = examine(Bundle.open(path, self._notify), facts, self.policy, self._notify)
         if self._max_size is not None and facts.size > self._max_size:
             message = f"{path.name} has {format_size(facts.size)}, and --max-size is {format_size(self._max_size)}"
             raise FailedError(message, fix="`kbuild inspect` shows what takes the space")
         return candidate
+
+
+def _reason(given: str | None, option: str) -> str:
+    return "" if given is None else checked_reason(given, option)

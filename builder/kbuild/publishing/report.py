@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kbuild.model.forms import PathLike
+from kbuild.model.receipt import FailedRun
 
 # "updated" means that the wheel was already there, and that a receipt, a signature or an unfinished step was added.
 Action = Literal["published", "updated", "unchanged"]
@@ -21,6 +22,8 @@ class PublishOptions(Struct, frozen=True):
     repository_url: str | Sequence[str]
     index_url: str | Sequence[str]
     dry_run: bool
+    waive_failures: str | None = None
+    fleet: PathLike | None = None
 
 
 class Published(Struct, frozen=True, kw_only=True):
@@ -31,6 +34,7 @@ class Published(Struct, frozen=True, kw_only=True):
     index_url: str
     untested: tuple[str, ...]
     signed: bool
+    failures: tuple[FailedRun, ...] = ()  # These were waived.
 
 
 class PublishReport(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from kbuild.bundles.rule import Candidate, require_tested
+from kbuild.bundles.rule import Candidate, require_qualified
 from kbuild.errors import FailedError, UsageError
 from kbuild.model.events import Listener, Notice, Progress, ignore
 from kbuild.model.forms import as_list
@@ -20,7 +20,7 @@ from kbuild.store.storage import attempts
 
 
 def to_servers(candidates: Sequence[Candidate], options: PublishOptions, notify: Listener) -> list[Published]:
-    require_tested(candidate.entry for candidate in candidates)
+    require_qualified(candidates, {})
     uploads = _by_label(options.repository_url, "--repository-url")
     indexes = _by_label(options.index_url, "--index-url")
     used = {label for candidate in candidates for label in _labels(candidate).values()}
@@ -45,6 +45,8 @@ def to_servers(candidates: Sequence[Candidate], options: PublishOptions, notify:
             _upload(candidate, server, notify)
         if report.untested:
             notify(Notice(f"an index server cannot show that {report.file} is untested", warning=True))
+        if report.failures:
+            notify(Notice(f"an index server cannot show that {report.file} failed a suite", warning=True))
     return reports
 
 
@@ -95,6 +97,7 @@ def _plan_upload(
         index_url=server.index_url,
         untested=entry.untested,
         signed=False,
+        failures=entry.shown_failures,
     )
 
 

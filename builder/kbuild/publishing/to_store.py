@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from msgspec import structs
 
-from kbuild.bundles.rule import Candidate, require_tested
+from kbuild.bundles.rule import Candidate, require_qualified, with_stored_failures
 from kbuild.formats import documents
 from kbuild.formats.provenance import PREDICATE_TYPE, PROVENANCE_SUFFIX, TEST_RESULT_TYPE, envelope_describes, statement
 from kbuild.model.events import Listener, Notice, Progress
@@ -16,6 +16,7 @@ from kbuild.publishing.attesting import signed_receipts
 from kbuild.publishing.report import Action, Published, PublishOptions
 from kbuild.store.catalogs import arrival
 from kbuild.store.choose import checked_public_url, open_store
+from kbuild.store.failures import copies_of, yank_command
 from kbuild.store.releases import moved_indexes
 from kbuild.system.files import chunks_of, sha256_bytes
 
@@ -28,10 +29,11 @@ class StoreTarget:
         self.public_url = checked_public_url(options.public_url)
         self.notify = notify
 
-    def publish(self, candidates: Sequence[Candidate], dry_run: bool) -> list[Published]:
+    def publish(self, candidates: Sequence[Candidate], failure_waiver: str, dry_run: bool) -> list[Published]:
         root = self.store.document(ROOT_FILE, Root)
         if root is None:
             self.store.refuse_foreign_page()
+        candidates = [self._with_failures(candidate, failure_waiver) for candidate in candidates]
         projects: dict[str, list[Candidate]] = {}
         for candidate in candidates:
             projects.setdefault(candidate.name, []).append(candidate)
@@ -39,8 +41,7 @@ class StoreTarget:
         for name, own in projects.items():
             self.store.require_admissible(catalogs[name], [candidate.entry for candidate in own])
         before = {entry.file: entry for catalog in catalogs.values() for entry in catalog.wheels}
-        # The receipts that the store already has count too.
-        require_tested(merged(before.get(candidate.entry.file), candidate.entry) for candidate in candidates)
+        require_qualified(candidates, before)
         self.store.warn_if_new_channel(self.channel)
 
         base_url = self.public_url or (root and root.public_url) or self.store.storage.url
@@ -59,6 +60,21 @@ class StoreTarget:
                 action = "updated" if file in changed else "unchanged"
             reports.append(self._report(catalogs[candidate.name], after[file], action, base_url))
         return reports
+
+    def _with_failures(self, candidate: Candidate, waiver: str) -> Candidate:
+        """A failure that any channel has recorded counts, even if its receipt is no longer beside the wheel."""
+        copies = copies_of(self.store, candidate.name, candidate.entry.file, candidate.entry.sha256)
+        stored = [failure for _, entry in copies for failure in entry.failures or ()]
+        candidate = with_stored_failures(candidate, stored, waiver)
+        for failure in candidate.entry.standing_failures[:1]:
+            for catalog, entry in copies:
+                if entry in catalog.offered:
+                    text = f"{catalog.channel} already offers {entry.file}"
+                    if failure not in (entry.failures or ()):
+                        text += ", and `kbuild store record-failure` records its failure there"
+                    command = yank_command(self.store, catalog, entry, failure)
+                    self.notify(Notice(f"{text}. To stop offering it, run: {command}", warning=True))
+        return candidate
 
     def _rehearse(self, catalog: Catalog, candidates: list[Candidate], changed: set[str]) -> Catalog:
         """Return the catalog that `_commit` would write, and fill `changed` as it would."""
@@ -131,7 +147,7 @@ class StoreTarget:
         files = candidate.receipts | candidate.bundle.signatures(self.notify)
         if key := self.store.key:
             files |= candidate.bundle.signed_provenance(key)
-            files |= signed_receipts(candidate.receipts, candidate.entry.code, key)
+            files |= signed_receipts(candidate.evidence.files, candidate.entry.code, key)
         return files
 
     def _report(self, catalog: Catalog, entry: Entry, action: Action, base_url: str) -> Published:
@@ -149,6 +165,7 @@ class StoreTarget:
             index_url=base_url + quote(catalog.index_of(entry.variant)),
             untested=entry.untested,
             signed=entry.signed,
+            failures=entry.shown_failures,
         )
 
 

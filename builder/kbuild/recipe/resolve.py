@@ -13,7 +13,7 @@ from kbuild.formats.toml import Key
 from kbuild.model import gpus
 from kbuild.model.arch import JIT
 from kbuild.model.cells import family_for, known_families, matrix_families
-from kbuild.model.recipe import DEFAULT_SUITES, Cpu, Family, Matrix, Recipe, Suite, Tests
+from kbuild.model.recipe import DEFAULT_SUITES, Benchmarks, Cpu, Family, Matrix, Recipe, Suite, Tests
 from kbuild.model.versions import numbers
 from kbuild.recipe.declared import valid_requirements
 from kbuild.recipe.find import RecipeFile
@@ -38,7 +38,7 @@ def resolve(file: RecipeFile, recipe: Recipe, env: Mapping[str, str], cpus: Sequ
         sources={name: resolve_source(file, name, source, folder) for name, source in recipe.sources.items()},
         matrix=_resolve_matrix(file, recipe, cpus),
         build=structs.replace(recipe.build, env=dict(sorted({**recipe.build.env, **env}.items()))),
-        tests=_resolve_tests(file, recipe.tests),
+        tests=_resolve_tests(file, recipe.tests, folder),
     )
 
 
@@ -86,12 +86,27 @@ def _check_requirements(file: RecipeFile, key: Key, lines: tuple[str, ...]) -> N
             raise file.error((*key, index), f"'{line}' is not a requirement", "write it as for pip: numpy>=2")
 
 
-def _resolve_tests(file: RecipeFile, tests: Tests) -> Tests:
+def _resolve_tests(file: RecipeFile, tests: Tests, folder: Path) -> Tests:
     suites = {}
     for name, (args, timeout) in DEFAULT_SUITES.items():
         given = tests.suites.get(name, Suite())
         suites[name] = Suite(args=args if given.args is None else given.args, timeout=given.timeout or timeout)
-    return structs.replace(tests, path=folder_in_project(file, ("tests", "path"), tests.path), suites=suites)
+    if tests.kernel_coverage and not tests.observe_kernels:
+        message = "the kernel coverage cannot be known while observe_kernels is false"
+        raise file.error(("tests", "kernel_coverage"), message, "remove one of them")
+    tests = structs.replace(tests, path=folder_in_project(file, ("tests", "path"), tests.path), suites=suites)
+    return structs.replace(tests, benchmarks=_resolve_benchmarks(file, tests, folder))
+
+
+def _resolve_benchmarks(file: RecipeFile, tests: Tests, folder: Path) -> Benchmarks:
+    if tests.benchmarks.path is None:
+        return tests.benchmarks
+    path = os.path.normpath(tests.benchmarks.path)
+    is_outside = path == "." or Path(path).is_absolute() or ".." in Path(path).parts
+    if is_outside or ((folder / tests.path).is_dir() and not (folder / tests.path / path).exists()):
+        fix = f'for benchmarks in {tests.path}/benchmarks, write path = "benchmarks". If there are none, remove the key'
+        raise file.error(("tests", "benchmarks", "path"), f"{tests.path}/ has no '{tests.benchmarks.path}'", fix)
+    return structs.replace(tests.benchmarks, path=path)
 
 
 def _resolve_matrix(file: RecipeFile, recipe: Recipe, cpus: Sequence[str]) -> Matrix:

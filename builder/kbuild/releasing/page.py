@@ -11,57 +11,71 @@ from kbuild.model.arch import arch_name
 from kbuild.model.findings import TONES
 from kbuild.model.forms import format_size
 from kbuild.model.versions import numbers
-from kbuild.releasing.report import ArchTest, Phase, ReleasedCell, ReleaseReport, table_row
+from kbuild.releasing.report import ArchTest, Comparison, Phase, ReleasedCell, ReleaseReport, ServedMachine, table_row
 
 _STYLE = """
 h1 { margin-bottom: .2rem; } th[scope=row] { font-weight: normal; } th, td { overflow-wrap: normal; }
 th[scope=row] code, td span { white-space: nowrap; } td code { overflow-wrap: anywhere; }
 .problem { border-left: 3px solid light-dark(#b3202c, #ff7b72); padding-left: .8rem; margin: 1rem 0; }
+.outcome { font-size: 1.2rem; } h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
+.caveats { border-left: 3px solid light-dark(#8a5a00, #e3b341); padding-left: 1.8rem; overflow-wrap: anywhere; }
+.named th[scope=row] code { white-space: normal; overflow-wrap: anywhere; }
 .timeline th[scope=row] { width: 1%; } .timeline td { min-width: 20rem; }
 .timeline tbody > * > * { padding: .25rem .6rem; }
 .track { position: relative; height: 1.3rem; } .axis { display: flex; justify-content: space-between; }
 .bar { position: absolute; height: 100%; min-width: 3px; border-radius: 3px; color: #fff; font-size: 12px;
   line-height: 1.3rem; text-indent: .4rem; white-space: nowrap; overflow: hidden; }
 .bar.build { background: #0b63b6; } .bar.test { background: #1a7f37; } .bar.failed { background: #b3202c; }
-.bar.cached, .bar.verify, .bar.publish { background: #6e7781; }
+.bar.cached, .bar.verify, .bar.compare, .bar.publish { background: #6e7781; }
 """
 _BARS = {"built": "build", "passed": "test"}
 _ORIGINS = {"local": "this machine's cache", "shared": "the shared cache", "out": "the output folder"}
 
 
 def render(report: ReleaseReport) -> bytes:
-    started = datetime.fromtimestamp(report.phases[0].started_at, timezone.utc)
-    facts = f"{started:%Y-%m-%d %H:%M} UTC · {report.suite} suite"
-    if report.commit:
-        facts += f" · commit {report.commit}"
-    outcome = f'<b class="{"good" if report.ok else "bad"}">{report.outcome.capitalize()}</b>'
-    body = [f'<p>{outcome} <span class="dim">{escape(facts)}</span></p>', *_problems(report)]
     cells = report.cells
+    body = [*_headline(report), *_problems(report)]
     sections = {
         "Cells": _cells(report),
+        "Fleet": _fleet(report.machines),
+        "Receipts": _table(["Code", "On", "Result", "Finished"], _receipt_rows(cells)),
+        "Kernel coverage": "".join(_coverage(cells)) or '<p class="dim">No receipt says which kernels ran.</p>',
+        "Comparison": _comparison(report),
+        "Findings": _table(["Finding", "What", "Fix, or why it is waived"], _finding_rows(cells)),
         "Timeline": _timeline(report),
         "Cache hits": _table(["Wheel", "Cached objects", "Slowest compile"], map(_cache_row, cells)),
         "Size per SM": _sizes(cells),
-        "Findings": _table(["Finding", "What", "Fix, or why it is waived"], _finding_rows(cells)),
-        "Fleet": _fleet([cell for cell in cells if cell.fleet]),
-        "Receipts": _table(["Code", "On", "Result", "Finished"], _receipt_rows(report)),
     }
     for title, content in sections.items():
         body += [f'<h2 id="{title.split()[0].lower()}">{title}</h2>', content]
     return page(f"{report.name} {report.version}", _STYLE, body)
 
 
+def _headline(report: ReleaseReport) -> Iterator[str]:
+    started = datetime.fromtimestamp(report.phases[0].started_at, timezone.utc)
+    facts = [report.destination, f"{started:%Y-%m-%d %H:%M} UTC", f"{report.suite} suite"]
+    if report.commit:
+        facts.append(f"commit {report.commit}")
+    outcome = f'<b class="{"good" if report.ok else "bad"}">{report.outcome.capitalize()}</b>'
+    yield f'<p class="outcome">{outcome}<b class="doubtful">{report.reservations if report.ok else ""}</b></p>'
+    yield f'<p class="dim">{" · ".join(map(isolated, facts))}</p>'
+    if report.caveats:
+        yield f'<ul class="caveats">{"".join(f"<li>{isolated(caveat)}</li>" for caveat in report.caveats)}</ul>'
+
+
 def _status(status: str, detail: str = "") -> str:
     return f'<span><span class="{TONES.get(status, "")}">{escape(status)}</span>{escape(detail)}</span>'
 
 
-def _table(headings: Sequence[str], rows: Iterable[list[str]], otherwise: str = "None.", kind: str = "") -> str:
+def _table(
+    headings: Sequence[str], rows: Iterable[list[str]], otherwise: str = "None.", kind: str = "", first: str = "Cell"
+) -> str:
     """Each row starts with its name as plain text. Its other columns are HTML."""
     body = ""
     for name, *columns in rows:
         data = "".join(f"<td>{column}</td>" for column in columns)
         body += f'<tr><th scope="row"><code>{escape(name)}</code></th>{data}</tr>'
-    head = "".join(f'<th scope="col">{isolated(heading)}</th>' for heading in ("Cell", *headings))
+    head = "".join(f'<th scope="col">{isolated(heading)}</th>' for heading in (first, *headings))
     table = f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return f'<div class="scroll">{table}</div>' if body else f'<p class="dim">{otherwise}</p>'
 
@@ -86,10 +100,10 @@ def _problems(report: ReleaseReport) -> Iterator[str]:
 def _cells(report: ReleaseReport) -> str:
     rows = []
     for cell in report.cells:
-        columns = ["<br>".join(starmap(_status, pairs)) for pairs in table_row(cell, report.dry_run).values()]
+        columns = ["<br>".join(starmap(_status, pairs)) for pairs in table_row(cell, report).values()]
         sha256 = f'<code class="dim" title="{escape(cell.build.wheel or "")}">{escape(cell.build.sha256 or "")}</code>'
         rows.append([cell.id, *columns, sha256])
-    return _table(["Build", "Verify", "Tests", "Store", "sha256"], rows)
+    return _table([*map(str.capitalize, table_row(report.cells[0], report)), "sha256"], rows)
 
 
 def _timeline(report: ReleaseReport) -> str:
@@ -144,26 +158,70 @@ def _finding_rows(cells: Sequence[ReleasedCell]) -> Iterator[list[str]]:
             yield [cell.id, status, isolated(message), isolated(finding.waiver or finding.fix)]
 
 
-def _fleet(cells: Sequence[ReleasedCell]) -> str:
+def _fleet(machines: dict[str, ServedMachine]) -> str:
     rows = []
+    for name, machine in machines.items():
+        wheel = f"<code>{escape(machine.cell)}</code>" if machine.cell else "no wheel"
+        tests = _status(machine.tests, f" {arch_name(machine.arch)}") if machine.tests and machine.arch else ""
+        notes = [*machine.reasons]
+        if machine.unchecked:
+            notes.append(f"not checked: {', '.join(machine.unchecked)}")
+        rows.append(
+            [name, isolated(machine.gpu), wheel, _status(machine.status), tests, "<br>".join(map(isolated, notes))]
+        )
+    otherwise = "No fleet was checked. <code>--fleet FILE</code> names the machines."
+    return _table(["GPU", "Wheel that it gets", "Runs", "Tests", "Notes"], rows, otherwise, first="Machine")
+
+
+def _receipt_rows(cells: Sequence[ReleasedCell]) -> Iterator[list[str]]:
     for cell in cells:
-        fits = [(escape("; ".join(fit.reasons)), _status(fit.status)) for fit in cell.fleet.values()]
-        rows.append([cell.id, *(f'<div title="{reasons}">{status}</div>' for reasons, status in fits)])
-    headings = list(cells[0].fleet) if cells else []
-    return _table(headings, rows, "No fleet was checked. <code>--fleet FILE</code> names the machines.")
-
-
-def _receipt_rows(report: ReleaseReport) -> Iterator[list[str]]:
-    for cell in report.cells:
         for test in cell.tests:
-            columns = [test.error.message if test.error else "", "", ""]
-            if test.status == "waived":
-                columns[1] = report.untested_reason or ""
+            columns = [test.error.message if test.error else "", test.waiver, ""]
             if (receipt := test.receipt) and receipt.gpu:
                 counts = receipt.counts
                 tally = f"{counts.passed} passed, {counts.failed + counts.errors} failed, {counts.skipped} skipped"
-                torch = f"torch {receipt.torch}" if receipt.torch else "no torch"
-                place = f"{receipt.gpu.name}, driver {receipt.gpu.driver}, Python {receipt.python}, {torch}"
                 finished = receipt.finished_at.replace("T", " ").replace("+00:00", " UTC")
-                columns = [place, f"{receipt.suite}: {tally}", finished]
+                columns = [receipt.conditions.machine, f"{receipt.suite}: {tally}", finished]
             yield [cell.id, _status(test.status, f" {arch_name(test.arch)}"), *map(isolated, columns)]
+
+
+def _coverage(cells: Sequence[ReleasedCell]) -> Iterator[str]:
+    for cell in cells:
+        for test in cell.tests:
+            if coverage := test.receipt and test.receipt.coverage:
+                title = f"<code>{escape(cell.id)}</code> on {arch_name(test.arch)}"
+                yield f"<h3>{title}: {isolated(coverage.summary)}</h3>"
+                for source, names in coverage.missed.items():
+                    summary = f"<summary>{len(names)} did not run in <code>{isolated(source)}</code></summary>"
+                    listed = isolated("\n".join(names))
+                    yield f"<details>{summary}<pre>{listed}</pre></details>"
+
+
+def _comparison(report: ReleaseReport) -> str:
+    if report.against is None:
+        return '<p class="dim">No earlier release was compared. <code>--against CHANNEL</code> does that.</p>'
+    parts = []
+    for cell in report.cells:
+        if cell.comparison:
+            version = f"{cell.comparison.version} in " if cell.comparison.version else ""
+            title = f"<code>{escape(cell.id)}</code> against {escape(version + report.against)}"
+            parts += [f"<h3>{title}: {_status(cell.comparison.status)}</h3>", *_comparison_of_cell(cell.comparison)]
+    return "".join(parts) or '<p class="dim">No wheel got as far as the comparison.</p>'
+
+
+def _comparison_of_cell(comparison: Comparison) -> Iterator[str]:
+    for change in comparison.build_changes:
+        yield f"<p>{isolated(change.name)} changed from {isolated(change.old or 'nothing')}"
+        yield f" to {isolated(change.new or 'nothing')}.</p>"
+    for why in comparison.unchecked:
+        yield f"<p>{_status('unchecked')}: {isolated(why)}</p>"
+    rows = []
+    for found in comparison.regressions:
+        status = _status("accepted" if found.waiver else "worse", f" {found.kind}")
+        rows.append([found.name, status, isolated(found.detail), isolated(found.waiver or "")])
+    if rows:
+        yield _table(["Regression", "Change", "Why it is accepted"], rows, kind="named", first="What")
+    for result in comparison.benchmarks:
+        rows = [[timing.name, *map(_status, (*timing.columns, timing.verdict))] for timing in result.timings]
+        first = f"Benchmark on {result.gpu.name}, {result.tolerance:g}% allowed"
+        yield _table(["Old", "New", "Change", "Noise", "Verdict"], rows, kind="named", first=first)

@@ -1,8 +1,8 @@
-"""Runs the steps of a release in order: build, verify, test and publish."""
+"""Runs the steps of a release in order: build, verify, test, compare and publish."""
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from kbuild.cluster.tasks import connected
 from kbuild.compiling.dispatch import BuildOptions, build_cells
 from kbuild.compiling.report import CellResult, Failure
 from kbuild.errors import CannotCheckError, FailedError, KbuildError, UsageError, explained
-from kbuild.host.fleet import fleet_of
 from kbuild.host.python import find_interpreter
 from kbuild.model.cells import Selection
 from kbuild.model.events import Listener, Notice, ignore
@@ -26,12 +25,15 @@ from kbuild.publishing.report import PublishOptions
 from kbuild.recipe.git import describe_source
 from kbuild.recipe.project import Project
 from kbuild.recipe.sources import test_files
+from kbuild.releasing.comparing import Comparer
 from kbuild.releasing.page import render
-from kbuild.releasing.qualifying import Qualifier, verify_wheels
-from kbuild.releasing.report import ArchTest, Phase, ReleasedCell, ReleaseReport
+from kbuild.releasing.qualifying import Qualifier, TestMachines, verify_wheels
+from kbuild.releasing.report import ArchTest, Phase, ReleasedCell, ReleaseReport, ServedMachine
+from kbuild.releasing.summary import caveats, served_machines
 from kbuild.runners.choose import RunnerChoice
+from kbuild.store.predecessors import require_channel
 from kbuild.system.files import PendingFile, write_atomic
-from kbuild.testing.run import TestOptions
+from kbuild.testing.rig import TestOptions
 
 
 class ReleaseOptions(Struct, frozen=True):
@@ -40,7 +42,7 @@ class ReleaseOptions(Struct, frozen=True):
     testing: TestOptions
     publishing: PublishOptions
     ray: str | None
-    fleet: PathLike | None
+    against: str | None
     report: PathLike | None
 
 
@@ -53,26 +55,34 @@ def run_release(project: Project, selection: Selection, options: ReleaseOptions,
     source = describe_source(project, jobs[0].sources, test_files(project).values(), ignore)
     out = Path(options.building.out)
     page = Path(options.report or out / RELEASE_PAGE).absolute()
-    fleet = fleet_of(options.fleet)
-    machines = fleet.machines if fleet else {}
     publisher = _preflight(source, options, page, notify)
+    policy = publisher.policy
+    target = publisher.store_target
     phases: list[Phase] = []
+    discontinued = []
     with connected(options.ray, notify) as cluster:
         with PendingFile(page):  # Fail now if the report is not writable, and remove the previous release's report.
             page.unlink(missing_ok=True)
-        qualifier = Qualifier(options.testing, options.publishing.untested is not None, cluster, notify)
+        gpus = TestMachines(options.testing, cluster)
+        qualifier = Qualifier(gpus, policy, notify)
         qualifier.warn_of_missing_gpus([job.cell for job in jobs], out)
         with _timed("build", phases):
             built = build_cells(jobs, options.building, cluster, notify)
         with _timed("verify", phases):
-            verified = verify_wheels(built, machines, notify)
+            verified = verify_wheels(built, policy.machines, notify)
         with _timed("test", phases):
             tested = qualifier.qualify(verified)
+        if options.against and target:
+            with _timed("compare", phases):
+                comparer = Comparer(target.store, options.against, gpus, bool(policy.untested_reason), notify)
+                tested = comparer.compare(verified, tested)
+                discontinued = comparer.discontinued(verified)
     cells = [tested.get(result.id) or _unbuilt(result) for result in built]
+    machines = served_machines(policy.machines, verified, tested)
     error = None
     try:
         _require_passed(cells)
-        _require_fleet_served(cells, machines)
+        _require_fleet_served(machines)
         with _timed("publish", phases):
             wheels = publisher.publish([wheel.bundle.path for wheel in verified]).wheels
         cells = [structs.replace(cell, published=wheel) for cell, wheel in zip(cells, wheels, strict=True)]
@@ -90,6 +100,11 @@ def run_release(project: Project, selection: Selection, options: ReleaseOptions,
         phases=tuple(phases),
         error=error,
         page=str(page),
+        store=target.store.storage.location if target else None,
+        channel=target.channel if target else None,
+        against=options.against,
+        machines=machines,
+        caveats=(*caveats(cells, machines), *discontinued),
     )
     try:
         write_atomic(page, render(report))
@@ -108,8 +123,13 @@ def _preflight(source: Source, options: ReleaseOptions, page: Path, notify: List
     if page.is_dir():
         raise UsageError(f"{page} is a folder", where="--report", fix="name a file")
     publisher = Publisher(options.publishing, notify, options.testing.suite)
-    if publisher.store_target:
-        publisher.store_target.store.storage.read(ROOT_FILE)
+    if target := publisher.store_target:
+        target.store.storage.read(ROOT_FILE)
+        if options.against is not None:
+            require_channel(target.store, options.against, may_be_new=target.channel)
+    elif options.against is not None:
+        fix = "leave it out, and compare the wheels with `kbuild diff` and `kbuild benchmark`"
+        raise UsageError("an index server has no channels", where="--against", fix=fix)
     if not options.publishing.dry_run:
         require_clean(source, "the release")
     return publisher
@@ -141,13 +161,12 @@ def _require_passed(cells: Sequence[ReleasedCell]) -> None:
         raise CannotCheckError(message, fix=f"see the reason for each, {again}")
 
 
-def _require_fleet_served(cells: Sequence[ReleasedCell], machines: Iterable[str]) -> None:
-    for name in machines:
-        statuses = {cell.fleet[name].status for cell in cells}
-        if not statuses & {"native", "jit"}:
-            kind = CannotCheckError if "unknown" in statuses else FailedError
+def _require_fleet_served(machines: dict[str, ServedMachine]) -> None:
+    for name, machine in machines.items():
+        if machine.cell is None:
+            kind = CannotCheckError if machine.status == "unknown" else FailedError
             raise kind(
                 f"no wheel of this release is known to run on the fleet's {name}",
                 fix="add a cell for it, or take it out of the fleet file",
-                output="\n".join(f"{cell.id}: {'; '.join(cell.fleet[name].reasons)}" for cell in cells),
+                output="\n".join(machine.reasons),
             )

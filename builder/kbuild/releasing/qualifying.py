@@ -1,5 +1,6 @@
 """Verifies the wheels of a release, and finds or earns a receipt for each architecture in them."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from kbuild.bundles.bundle import Bundle
-from kbuild.bundles.rule import gpu_images, read_evidence, refuse_debug_code, suite_failed
+from kbuild.bundles.evidence import Evidence, read_evidence, suite_failed
+from kbuild.bundles.rule import Policy, excuse_for, gpu_images, outside_fleet, refuse_debug_code
 from kbuild.checks.fleet import judge
 from kbuild.checks.subject import Subject
 from kbuild.checks.verdict import Criteria, WheelReport, check_wheel
@@ -20,20 +22,23 @@ from kbuild.model.cells import Cell
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.fleet import Machine
 from kbuild.model.gpus import Capability
-from kbuild.model.receipt import RECEIPT_SUFFIX, GpuCode, Receipt
+from kbuild.model.receipt import RECEIPT_SUFFIX, FailedRun, GpuCode, Receipt
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.releasing.report import ArchTest, ReleasedCell, Status
-from kbuild.testing.run import TestOptions, run_tests
+from kbuild.testing.rig import TestOptions
+from kbuild.testing.run import TestReport, run_tests
 from kbuild.wheel.inspection import describe
 from kbuild.wheel.opening import for_each_wheel
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "untested", "waived", "passed")
+_GPU_OF_RECEIPT = re.compile(r"\.whl\.[a-z]+\.(sm[0-9]+)\.")
 
 
 class Verified(Struct, frozen=True):
     cell: ReleasedCell
     bundle: Bundle
     code: GpuCode
+    outside_fleet: frozenset[str]  # No machine of the fleet loads these architectures.
 
 
 def verify_wheels(built: Sequence[CellResult], machines: dict[str, Machine], notify: Listener) -> list[Verified]:
@@ -55,7 +60,8 @@ def verify_wheels(built: Sequence[CellResult], machines: dict[str, Machine], not
             # The fleet has no say in the verdict, because no family's wheel is meant for every machine.
             fleet=judge(Subject(facts, machines=machines)).fits,
         )
-        return Verified(cell, bundle, GpuCode.of(gpu_images(facts, bundle.manifest)))
+        code = GpuCode.of(gpu_images(facts, bundle.manifest))
+        return Verified(cell, bundle, code, outside_fleet(code, machines, cell.fleet))
 
     return for_each_wheel(list(results), verify, notify)
 
@@ -72,31 +78,52 @@ def _verify_error(report: WheelReport) -> Failure | None:
     return Failure.of(kind(f"{report.file} does not pass verify", fix=fix, output="\n".join(report.unknown)))
 
 
-class Qualifier:
-    def __init__(self, options: TestOptions, waived: bool, cluster: Cluster | None, notify: Listener) -> None:
-        self._options = options
-        self._waived = waived
-        self._cluster = cluster
-        self._notify = notify
-        self._place = "the cluster" if cluster else "this machine"
+class TestMachines:
+    """The GPUs that a release can use, on this machine or on a cluster."""
+
+    def __init__(self, options: TestOptions, cluster: Cluster | None) -> None:
+        self.options = options
+        self.cluster = cluster
+        self.place = "the cluster" if cluster else "this machine"
         self._local_gpus = set() if cluster else {gpu.capability for gpu in host_gpus().visible}
+
+    def gpus_for(self, code: GpuCode, arch: str, cpu: str) -> list[Capability]:
+        """List the GPUs that load this architecture, starting with the one that it was compiled for."""
+        gpus = self._local_gpus
+        if self.cluster:
+            # Nodes that have died count too. Otherwise a crash would look like "no such GPU", which --untested waives.
+            gpus = {node.gpu for node in self.cluster.known_nodes if node.gpu and node.cpu == cpu}
+        fitting = [gpu for gpu in gpus if code.loaded_by(gpu) == arch]
+        own = parse_gpu(arch)
+        return sorted(fitting, key=lambda gpu: (gpu != own, gpu))
+
+
+class Qualifier:
+    def __init__(self, machines: TestMachines, policy: Policy, notify: Listener) -> None:
+        self._machines = machines
+        self._policy = policy
+        self._notify = notify
 
     def warn_of_missing_gpus(self, cells: Sequence[Cell], out: Path) -> None:
         """Say before a long build what cannot be tested after it."""
+        fleet = [parse_gpu(machine.gpu) for machine in self._policy.machines.values()]
         lacking = []
         for cell in cells:
             code = GpuCode(cell.archs, cell.ptx)
-            pattern = f"*{cell.local_version}-*_{cell.cpu}.whl.*.sm*{RECEIPT_SUFFIX}"
-            tested_on = [parse_gpu(path.name.split(".")[-3]) for path in out.glob(pattern)]
+            paths = out.glob(f"*{cell.local_version}-*_{cell.cpu}.whl.*{RECEIPT_SUFFIX}")
+            tested_on = [parse_gpu(found[1]) for path in paths if (found := _GPU_OF_RECEIPT.search(path.name))]
             untested = set(cell.archs or code.archs).difference(map(code.loaded_by, tested_on))
-            lacking += [arch for arch in untested if not self._gpus_for(code, arch, cell.cpu)]
-        if lacking and not self._waived:
-            text = f"{self._place} has no GPU for {', '.join(arch_name(arch) for arch in sorted_archs(lacking))}"
-            self._notify(Notice(f"{text}: publishing will need receipts from elsewhere, or --untested", warning=True))
+            if fleet:
+                untested.intersection_update(map(code.loaded_by, fleet))
+            lacking += [arch for arch in untested if not self._machines.gpus_for(code, arch, cell.cpu)]
+        if lacking and not self._policy.untested_reason:
+            text = f"{self._machines.place} has no GPU for {', '.join(map(arch_name, sorted_archs(lacking)))}"
+            ways = "receipts from elsewhere" if fleet else "receipts from elsewhere, a --fleet that has no such GPU"
+            self._notify(Notice(f"{text}: publishing will need {ways}, or --untested", warning=True))
 
     def qualify(self, wheels: Sequence[Verified]) -> dict[str, ReleasedCell]:
         work = [(wheel, arch) for wheel in wheels if wheel.cell.verify == "pass" for arch in wheel.code.archs]
-        run_all = self._cluster.map if self._cluster else map
+        run_all = self._machines.cluster.map if self._machines.cluster else map
         cells = {wheel.cell.id: wheel.cell for wheel in wheels}
         for (wheel, _), test in zip(work, run_all(lambda pair: self._test(*pair), work), strict=True):
             cell = cells[wheel.cell.id]
@@ -104,53 +131,69 @@ class Qualifier:
             cells[cell.id] = structs.replace(cell, tests=(*cell.tests, test), status=status)
         return cells
 
-    def _gpus_for(self, code: GpuCode, arch: str, cpu: str) -> list[Capability]:
-        """List the GPUs that load this architecture, starting with the one that it was compiled for."""
-        gpus = self._local_gpus
-        if self._cluster:
-            # Nodes that have died count too. Otherwise a crash would look like "no such GPU", which --untested waives.
-            gpus = {node.gpu for node in self._cluster.known_nodes if node.gpu and node.cpu == cpu}
-        fitting = [gpu for gpu in gpus if code.loaded_by(gpu) == arch]
-        own = parse_gpu(arch)
-        return sorted(fitting, key=lambda gpu: (gpu != own, gpu))
-
     def _test(self, wheel: Verified, arch: str) -> ArchTest:
-        retried = None  # If the rerun of a failed suite breaks down, that failure stands.
+        failures: list[Receipt] = []
+        gpus = self._machines.gpus_for(wheel.code, arch, wheel.bundle.manifest.platform.cpu)
         try:
-            evidence = read_evidence(wheel.bundle, wheel.code, self._options.suite, ignore)
-            test = _from_receipt(arch, evidence.passes[arch]) if arch in evidence.passes else None
-            gpus = self._gpus_for(wheel.code, arch, wheel.bundle.manifest.platform.cpu)
-            # A failure stands until its own suite passes on the same kind of GPU.
-            for failure in evidence.failures_of(arch):
-                if failure.suite != self._options.suite or failure.capability not in gpus:
-                    return _from_receipt(arch, failure)
-                retried = failure
-                test = self._run(wheel, arch, failure.capability)
-                if test.status != "passed":
-                    break
-            if test:
-                return test
-            if gpus and wheel.bundle.manifest.tests:
-                return self._run(wheel, arch, gpus[0])
+            evidence = self._evidence(wheel)
+            failures = evidence.failures_of(arch)
+            reports = [self._run(wheel, gpu) for gpu in self._gpus_to_use(wheel, evidence, arch, gpus)]
+            test = self._judge(wheel, arch, reports, bool(gpus))
         except (KbuildError, OSError) as error:  # A test that broke down is never waived.
-            status: Status = "untested" if isinstance(error, CannotCheckError) and not retried else "failed"
-            return ArchTest(arch=arch, status=status, receipt=retried, error=Failure.of(explained(error)))
-        if gpus:
-            lack = CannotCheckError("the project has no tests", fix="add some, or give --untested REASON")
-        else:
-            fix = "run `kbuild test` on one and copy its receipt beside the wheel, or give --untested REASON"
-            lack = CannotCheckError(f"{self._place} has no GPU for {arch_name(arch)}", fix=fix)
-        return ArchTest(arch=arch, status="waived" if self._waived else "untested", error=Failure.of(lack))
+            status: Status = "untested" if isinstance(error, CannotCheckError) and not failures else "failed"
+            receipt = failures[0] if failures else None
+            return ArchTest(arch=arch, status=status, receipt=receipt, error=Failure.of(explained(error)))
+        if not reports:
+            return test
+        seconds = round(sum(report.receipt.setup_seconds + report.receipt.test_seconds for report in reports), 2)
+        return structs.replace(test, started_at=round(time.time() - seconds, 3), seconds=seconds, node=reports[-1].node)
 
-    def _run(self, wheel: Verified, arch: str, gpu: Capability | None) -> ArchTest:
-        report = run_tests(wheel.bundle, structs.replace(self._options, gpu=gpu), self._cluster, self._notify)
-        seconds = round(report.receipt.setup_seconds + report.receipt.test_seconds, 2)
-        test = _from_receipt(arch, report.receipt, report.output)
-        return structs.replace(test, started_at=round(time.time() - seconds, 3), seconds=seconds, node=report.node)
+    def _evidence(self, wheel: Verified) -> Evidence:
+        return read_evidence(wheel.bundle, wheel.code, self._policy.minimum_suite, ignore)
 
+    def _gpus_to_use(self, wheel: Verified, evidence: Evidence, arch: str, gpus: list[Capability]) -> list[Capability]:
+        """A failed suite runs again if this may be the machine that it failed on, unless the failure is waived."""
+        failures = evidence.failures_of(arch)
+        if failures and not self._policy.failure_waiver:
+            failed_on = [failure.capability for failure in failures if failure.suite == self._policy.minimum_suite]
+            return [gpu for gpu in gpus if gpu in failed_on]
+        return gpus[:1] if wheel.bundle.manifest.tests and arch not in evidence.passes else []
 
-def _from_receipt(arch: str, receipt: Receipt, output: str = "") -> ArchTest:
-    if receipt.verdict == "pass":
-        return ArchTest(arch=arch, status="passed", receipt=receipt)
-    error = suite_failed(receipt, receipt.wheel.file, output)
-    return ArchTest(arch=arch, status="failed", receipt=receipt, error=Failure.of(error))
+    def _run(self, wheel: Verified, gpu: Capability) -> TestReport:
+        options = structs.replace(self._machines.options, gpu=gpu)
+        return run_tests(wheel.bundle, options, self._machines.cluster, self._notify)
+
+    def _judge(self, wheel: Verified, arch: str, reports: list[TestReport], has_gpu: bool) -> ArchTest:
+        """Judge an architecture by all its receipts, now that those of `reports` are among them."""
+        evidence = self._evidence(wheel)
+        failures = evidence.failures_of(arch)
+        waiver = self._policy.failure_waiver
+        if failures and not waiver:
+            outputs = [report.output for report in reports if report.receipt == failures[0]]
+            file = failures[0].wheel.file
+            output = outputs[0] if outputs else "\n".join(failures[0].problems)
+            error = suite_failed(file, FailedRun.of(failures[0]), file, output)
+            return ArchTest(arch=arch, status="failed", receipt=failures[0], error=Failure.of(error))
+        waived = tuple(structs.replace(FailedRun.of(failure), waiver=waiver) for failure in failures)
+        if arch in evidence.passes:
+            return ArchTest(arch=arch, status="passed", receipt=evidence.passes[arch], waived_failures=waived)
+        for report in reports:
+            if report.shortfall:
+                fix = "test more kernels, release with a larger --suite, or change tests.kernel_coverage"
+                short = CannotCheckError(f"{arch_name(arch)} passed, but {report.shortfall}", fix=fix)
+                return ArchTest(arch=arch, status="untested", receipt=report.receipt, error=Failure.of(short))
+        excuse = excuse_for(arch, evidence, wheel.outside_fleet, self._policy)
+        if waived and has_gpu:
+            return ArchTest(arch=arch, status="waived", receipt=failures[0], waiver=excuse, waived_failures=waived)
+        status: Status = "waived" if excuse else "untested"
+        return ArchTest(
+            arch=arch, status=status, error=self._lack(arch, has_gpu), waiver=excuse, waived_failures=waived
+        )
+
+    def _lack(self, arch: str, has_gpu: bool) -> Failure:
+        if has_gpu:
+            return Failure.of(CannotCheckError("the project has no tests", fix="add some, or give --untested REASON"))
+        fix = "run `kbuild test` on one and copy its receipt beside the wheel, or give --untested REASON"
+        if not self._policy.machines:
+            fix += ". If your machines have no such GPU, name them with --fleet FILE instead"
+        return Failure.of(CannotCheckError(f"{self._machines.place} has no GPU for {arch_name(arch)}", fix=fix))

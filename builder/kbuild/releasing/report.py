@@ -6,9 +6,12 @@ from msgspec import Struct
 
 from kbuild.compiling.report import CellResult, Failure
 from kbuild.model.arch import arch_name
+from kbuild.model.benchmark import BenchmarkResult
+from kbuild.model.changes import Change, RegressionKind
 from kbuild.model.findings import Finding, Verdict
 from kbuild.model.fleet import Fit
-from kbuild.model.receipt import Receipt
+from kbuild.model.fleet import Status as FitStatus
+from kbuild.model.receipt import FailedRun, Receipt
 from kbuild.publishing.report import Published
 
 # "untested" holds a release back. "waived" is untested too, but a reason was given, so it does not.
@@ -23,6 +26,46 @@ class ArchTest(Struct, frozen=True, kw_only=True):
     started_at: float | None = None  # This is None if nothing ran this time.
     seconds: float = 0.0
     node: str | None = None
+    waiver: str = ""  # This says why it may be published with no pass.
+    waived_failures: tuple[FailedRun, ...] = ()
+
+
+class Regression(Struct, frozen=True, kw_only=True):
+    kind: RegressionKind
+    name: str
+    detail: str
+    waiver: str | None = None  # The recipe accepts it for this reason.
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    """How a wheel differs from its predecessor."""
+
+    file: str | None = None  # This is the predecessor, or None if there is none.
+    version: str | None = None
+    build_changes: tuple[Change, ...] = ()
+    regressions: tuple[Regression, ...] = ()
+    benchmarks: tuple[BenchmarkResult, ...] = ()
+    unchecked: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> str:
+        if self.file is None:
+            return "unchecked"
+        if self.regressions:
+            return "accepted" if all(regression.waiver for regression in self.regressions) else "worse"
+        return "no worse"
+
+
+class ServedMachine(Struct, frozen=True, kw_only=True):
+    """One machine of the fleet, with the wheel that it gets."""
+
+    gpu: str
+    status: FitStatus
+    cell: str | None = None  # This is None if no wheel fits.
+    arch: str | None = None  # The machine loads this architecture of the wheel.
+    tests: Status | None = None
+    reasons: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
 
 class ReleasedCell(Struct, frozen=True, kw_only=True):
@@ -30,16 +73,17 @@ class ReleasedCell(Struct, frozen=True, kw_only=True):
     status: Status
     build: CellResult
     verify: Verdict | None = None  # This is None if there is no wheel.
-    error: Failure | None = None  # This is an error of building or verifying, not of testing.
+    error: Failure | None = None  # This is an error of building, verifying or comparing, not of testing.
     findings: tuple[Finding, ...] = ()
     code_sizes: dict[str, int] = {}  # Each target has this many bytes of GPU code.
     fleet: dict[str, Fit] = {}
     tests: tuple[ArchTest, ...] = ()
     published: Published | None = None
+    comparison: Comparison | None = None  # Only --against makes one.
 
 
 class Phase(Struct, frozen=True, kw_only=True):
-    name: Literal["build", "verify", "test", "publish"]
+    name: Literal["build", "verify", "test", "compare", "publish"]
     started_at: float
     seconds: float
 
@@ -56,6 +100,11 @@ class ReleaseReport(Struct, frozen=True, kw_only=True):
     phases: tuple[Phase, ...]
     error: Failure | None  # This says why nothing was published.
     page: str  # This is the path of the HTML report.
+    store: str | None = None  # This and the channel are None for a release to index servers.
+    channel: str | None = None
+    against: str | None = None
+    machines: dict[str, ServedMachine] = {}
+    caveats: tuple[str, ...] = ()  # Each names something that was waived or left unchecked.
 
     @property
     def ok(self) -> bool:
@@ -67,14 +116,39 @@ class ReleaseReport(Struct, frozen=True, kw_only=True):
             return "not published"
         return "ready to publish" if self.dry_run else "published"
 
+    @property
+    def destination(self) -> str:
+        return f"channel {self.channel} of {self.store}" if self.store else "index servers"
 
-def table_row(cell: ReleasedCell, dry_run: bool) -> dict[str, list[tuple[str, str]]]:
+    @property
+    def reservations(self) -> str:
+        """These words follow the outcome in a headline."""
+        tests = [test for cell in self.cells for test in cell.tests]
+        if any(test.waived_failures for test in tests):
+            return ", with failed tests waived"
+        if any(test.status == "waived" for test in tests):
+            return ", with tests waived"
+        return ", with checks waived or left undone" if self.caveats else ""
+
+
+def table_row(cell: ReleasedCell, report: ReleaseReport) -> dict[str, list[tuple[str, str]]]:
     """Return a cell's row for the terminal and the page. Each column has pairs of a coloured status and its detail."""
     detail = f" {cell.build.seconds:.0f} s" if cell.build.status == "built" else ""
-    prefix = "would be " if dry_run else ""
-    return {
+    row: dict[str, list[tuple[str, str]]] = {
         "build": [(cell.build.status, f" ({cell.build.cache})" if cell.build.cache else detail)],
         "verify": [(cell.verify, "")] if cell.verify else [],
-        "tests": [(test.status, f" {arch_name(test.arch)}") for test in cell.tests],
-        "store": [(prefix + cell.published.action, "")] if cell.published else [],
+        "tests": [(test.status, f" {arch_name(test.arch)}{_coverage_note(test)}") for test in cell.tests],
     }
+    if report.against:
+        row["comparison"] = []
+    if cell.comparison:
+        status = cell.comparison.status
+        word = "against" if status == "accepted" else "than"
+        row["comparison"] = [(status, f" {word} {cell.comparison.version}" if cell.comparison.version else "")]
+    prefix = "would be " if report.dry_run else ""
+    return row | {"store": [(prefix + cell.published.action, "")] if cell.published else []}
+
+
+def _coverage_note(test: ArchTest) -> str:
+    coverage = test.receipt.coverage if test.receipt else None
+    return f" ({coverage.summary})" if coverage and not coverage.not_observed else ""

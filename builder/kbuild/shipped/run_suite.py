@@ -37,6 +37,15 @@ class Recorder:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.write("started", nodeid)
+        if observer := getattr(sys.modules.get("_kbuild_launch_observer"), "observer", None):
+            observer.before_test()
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        fixture = getattr(item, "funcargs", {}).get("benchmark")
+        if call.when == "call" and call.excinfo is None and item.config.getoption("benchmark_only", False):
+            median = fixture.stats.get("median") if fixture and fixture.stats else 0
+            if median > 0:
+                self.write("timed", json.dumps([item.nodeid, median]))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kbuild.formats.provenance import envelope_describes
+from kbuild.model.receipt import FailedRun
 from kbuild.model.store import ATTESTATION_SUFFIX, Catalog, Entry, checked_channel, checked_requirement
 from kbuild.store.catalogs import Store
 
@@ -30,6 +31,7 @@ class Listed(Struct, frozen=True, kw_only=True):
     signed: bool  # The store holds an attestation of these bytes. Only a trusted key can tell who made it.
     trusted: bool | None = None  # A trusted key signed it. This is None if no key was given.
     yanked: str | None
+    failures: tuple[FailedRun, ...] = ()  # They stand, or were waived.
 
 
 class StoreReport(Struct, frozen=True, kw_only=True):
@@ -76,4 +78,5 @@ def _listed(store: Store, catalog: Catalog, entry: Entry, keys: "TrustedKeys | N
         signed=any(envelope_describes(data, entry.file, entry.sha256) for data in attestations),
         trusted=keys.objection(attestations, entry.file, entry.sha256) is None if keys else None,
         yanked=entry.yanked,
+        failures=entry.shown_failures,
     )

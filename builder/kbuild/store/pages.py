@@ -89,6 +89,10 @@ def _release(root: Root, catalog: Catalog, entries: list[Entry]) -> Iterator[str
     marks = f'<span class="dim">{escape(min(entry.published_at for entry in entries)[:10])}</span>'
     if any(entry.yanked is not None for entry in entries):
         marks += ' <span class="bad">yanked</span>'
+    if any(entry.standing_failures for entry in entries):
+        marks += ' <span class="bad">failed a test</span>'
+    elif any(entry.shown_failures for entry in entries):
+        marks += ' <span class="doubtful">failure waived</span>'
     if any(entry.untested for entry in entries):
         marks += ' <span class="doubtful">untested</span>'
     yield f"<summary><b>{escape(version)}</b> {marks}</summary>"
@@ -123,6 +127,8 @@ def _wheel(catalog: Catalog, entry: Entry) -> str:
     parts = [f'<a href="{href}" title="{escape(entry.file)}">{escape(tag)}</a>']
     if entry.yanked is not None:
         parts.append(f'<span class="bad">yanked</span>: {isolated(entry.yanked)}')
+    for failure in entry.shown_failures:
+        parts.append(f'<span class="{"bad" if failure.stands else "doubtful"}">It {isolated(failure.summary)}</span>')
     for arch, gpu in entry.tested.items():
         if gpu:
             parts.append(f'{arch_name(arch)} <span class="good">passed</span> on {isolated(gpu)}')

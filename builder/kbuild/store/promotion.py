@@ -20,6 +20,7 @@ def promote(store: Store, release: Release, channel: str, keep: bool) -> StoreRe
     files = {entry.file for entry in entries}
     target = store.catalog_to_change(channel, origin.name)
     waiting = [entry for entry in entries if entry.promoted_to is None]
+    _refuse_failures(waiting, origin.channel)
     store.require_admissible(target, waiting)
     store.warn_if_new_channel(channel)
     store.register(channel, origin.name)
@@ -58,6 +59,13 @@ def _movable(release: Release, channel: str) -> list[Entry]:
     if not entries:
         raise FailedError(f"{name} was yanked", fix="undo that first: kbuild store yank --undo")
     return entries
+
+
+def _refuse_failures(entries: list[Entry], channel: str) -> None:
+    for entry in entries:
+        for failure in entry.standing_failures:
+            fix = f"yank that wheel, or publish it to {channel} again with a later pass or with --waive-failures REASON"
+            raise FailedError(f"{entry.file} {failure.summary}", fix=fix, output=failure.problem)
 
 
 def _explain_later_versions(store: Store, catalog: Catalog, promoted: list[Entry], changed: bool) -> None:

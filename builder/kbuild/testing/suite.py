@@ -1,10 +1,10 @@
 """Runs one suite under pytest, and works out what happened from the events that it recorded."""
 
 import json
-import os
 import signal
 import tarfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
@@ -14,8 +14,7 @@ from kbuild.errors import FailedError
 from kbuild.model.events import Listener, Progress
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import Counts
-from kbuild.model.recipe import DEFAULT_SUITES, Suite, SuiteName
-from kbuild.store.secrets import is_secret
+from kbuild.model.recipe import DEFAULT_SUITES, Suite, SuiteName, suite_args
 from kbuild.system.process import Command, Finished, run
 from kbuild.testing.environment import Environment
 
@@ -27,6 +26,7 @@ class Outcome(Struct, frozen=True):
     problems: list[str]
     counts: Counts = Counts()
     output: str = ""
+    timings: dict[str, float] = {}  # Each benchmark that passed has its median time here, in seconds.
 
 
 def unpack_tests(archive: Path, folder: Path) -> None:
@@ -44,21 +44,42 @@ def unpack_tests(archive: Path, folder: Path) -> None:
 
 
 def run_suite(
-    venv: Environment, manifest: Manifest, suite: SuiteName, timeout: int | None, gpus: dict[str, str], notify: Listener
+    venv: Environment, manifest: Manifest, suite: SuiteName, timeout: int | None, notify: Listener
 ) -> Outcome:
-    """The tests must be unpacked beside the environment. `gpus` holds the variables that choose the GPU."""
+    tests = manifest.recipe.tests
+    usual_timeout = tests.suites.get(suite, Suite()).timeout or DEFAULT_SUITES[suite][1]
+    timeout = timeout or usual_timeout * (_EMULATION_SLOWDOWN if venv.is_emulated else 1)
+    args = list(suite_args(tests, suite))
+    if tests.benchmarks.path:
+        args.append(f"--ignore={venv.tests / tests.benchmarks.path}")
+    task = f"{suite} suite"
+    outcome = run_pytest(venv, manifest, args, ".", timeout, lambda line: notify(Progress(task, line.strip()[:100])))
+    notify(Progress(task, finished=True))
+    return outcome
+
+
+def run_pytest(
+    venv: Environment, manifest: Manifest, args: list[str], target: str, timeout: int, on_line: Callable[[str], None]
+) -> Outcome:
+    """Run the tests under `target`, which is a path within the tests that were unpacked beside the environment."""
     folder = venv.folder.parent
-    settings = manifest.recipe.tests.suites.get(suite, Suite())
-    default_args, default_timeout = DEFAULT_SUITES[suite]
-    timeout = timeout or (settings.timeout or default_timeout) * (_EMULATION_SLOWDOWN if venv.is_emulated else 1)
-    tests = folder / "tests"
-    (folder / "empty").mkdir()
-    (folder / "tmp").mkdir()
-    (folder / "events").touch()
+    tests = venv.tests
+    (folder / "empty").mkdir(exist_ok=True)
+    (folder / "events").write_text("")
     # The file is named outright, so that pytest takes no configuration from the folders above.
     (tests / "pytest.ini").touch()
-    args = ["-c", tests / "pytest.ini", "--rootdir", tests, "--confcutdir", tests, "-p", "no:cacheprovider"]
-    args += ["-ra", "--color=no", *(default_args if settings.args is None else settings.args), tests]
+    # These paths are relative, because pytest takes `[`, `::` and `$` in the folders above for syntax of its own.
+    relative = Path("..", tests.name)
+    settings = [
+        "-c",
+        relative / "pytest.ini",
+        "--rootdir",
+        relative,
+        "--confcutdir",
+        relative,
+        "-p",
+        "no:cacheprovider",
+    ]
     request = {
         "events": folder / "events",
         "site": venv.site,
@@ -66,20 +87,12 @@ def run_suite(
         "imports": manifest.package.imports,
         "hashes": {member.path: member.sha256 for member in manifest.members},
         "libraries": [library.member for library in manifest.libraries],
-        "args": args,
+        "args": [*settings, "-ra", "--color=no", *args, relative / target],
     }
     (folder / "request.json").write_text(json.dumps(request, default=str))
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST_", "KBUILD_"))}
-    # A release holds the store's credentials, and pytest prints the environment with many failures.
-    env = {name: value for name, value in env.items() if not is_secret(name)}
-    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TMPDIR": str(folder / "tmp"), **gpus}
-    env["VIRTUAL_ENV"] = str(venv.folder)
-    env["PATH"] = f"{venv.python.parent}:{env.get('PATH', '')}"
     argv: list[str | Path] = [venv.python, "-I", "-u", "-X", "faulthandler", shipped.FOLDER / "run_suite.py"]
-    command = Command([*argv, folder / "request.json"], env, folder / "empty")
-    result = run(command, timeout=timeout, on_line=lambda line: notify(Progress(f"{suite} suite", line.strip()[:100])))
-    notify(Progress(f"{suite} suite", finished=True))
-    return _outcome(result, folder / "events", timeout)
+    command = Command([*argv, folder / "request.json"], venv.variables, folder / "empty")
+    return _outcome(run(command, timeout=timeout, on_line=on_line), folder / "events", timeout)
 
 
 def _outcome(result: Finished, path: Path, timeout: int) -> Outcome:
@@ -101,4 +114,5 @@ def _outcome(result: Finished, path: Path, timeout: int) -> Outcome:
         problems.append(f"the suite stopped in {last}, after {tally['ended']} of {selected} tests")
     elif not problems and result.code not in (0, _NO_TESTS_COLLECTED):
         problems.append(f"pytest ended with exit code {result.code}")
-    return Outcome(problems, counts, result.tail(150))
+    timings = dict(json.loads(text) for event, text in events if event == "timed")
+    return Outcome(problems, counts, result.tail(150), timings)

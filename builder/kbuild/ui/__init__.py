@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kbuild.ui import builds, ci, contents, errors, findings, progress, releases, setup, stores
+    from kbuild.ui import builds, ci, contents, errors, findings, progress, releases, setup, stores, testing
 
-__all__ = ["builds", "ci", "contents", "errors", "findings", "progress", "releases", "setup", "stores"]
+__all__ = ["builds", "ci", "contents", "errors", "findings", "progress", "releases", "setup", "stores", "testing"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""Renders the reports of `build`, `compile`, `reproduce`, `test` and `export`."""
+"""Renders the reports of `build`, `compile`, `reproduce` and `export`."""
 
 import os
 import sys
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from kbuild.compiling.report import BuildReport, CellResult
     from kbuild.compiling.reproduce import ReproduceReport
     from kbuild.exporting.kernels import ExportReport
-    from kbuild.testing.run import TestReport
 
 _TOP_FILES = 3
 
@@ -118,30 +117,6 @@ def show_reproduce(console: Console, report: "ReproduceReport") -> None:
         change = "differs" if member.change == "differs" else f"is {member.change}"
         sections = f" in {', '.join(member.sections)}" if member.sections else ""
         field(console, "member", f"{member.member} {change}{sections}")
-
-
-def show_test(console: Console, report: "TestReport") -> None:
-    receipt = report.receipt
-    problems = receipt.problems[:20]
-    if problems:
-        errors = console_on(sys.stderr)
-        block(errors, report.output)
-        for problem in problems:
-            explain(errors, problem)
-    counts = receipt.counts
-    tally = f"{counts.passed} passed, {counts.failed + counts.errors} failed, {counts.skipped} skipped"
-    gpu = receipt.gpu
-    place = f"{gpu.name} ({gpu.capability}, driver {gpu.driver})" if gpu else "no GPU, so it cannot qualify the wheel"
-    if receipt.emulated:
-        place = f"an emulator with {place}"
-    torch = f", torch {receipt.torch} ({receipt.torch_source})" if receipt.torch else ""
-    line(console, (f"{receipt.verdict} ", STYLES[receipt.verdict]), (receipt.wheel.file, "bold"))
-    field(console, receipt.suite, f"{tally} in {receipt.test_seconds:.1f} s")
-    field(console, "on", f"{place}, node {report.node}" if report.node else place)
-    field(console, "with", f"Python {receipt.python}{torch}")
-    field(console, "receipt", near(report.receipt_path))
-    row = (receipt.wheel.file, receipt.suite, tally, place)
-    actions.summarise(f"kbuild test: {receipt.verdict}", ["wheel", "suite", "tests", "on"], [row], "; ".join(problems))
 
 
 def show_export(console: Console, report: "ExportReport") -> None:

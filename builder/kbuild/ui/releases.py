@@ -1,12 +1,13 @@
 """Shows the report of `release`."""
 
 import sys
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
+from kbuild.model.arch import arch_name
 from kbuild.ui import actions
 from kbuild.ui.builds import near, show_failures
 from kbuild.ui.console import console_on, line, table, text
@@ -14,7 +15,7 @@ from kbuild.ui.errors import explain
 from kbuild.ui.findings import show_findings, status
 
 if TYPE_CHECKING:
-    from kbuild.releasing.report import ReleaseReport
+    from kbuild.releasing.report import ReleaseReport, ServedMachine
 
 
 def show_release(console: Console, report: "ReleaseReport") -> None:
@@ -32,25 +33,32 @@ def show_release(console: Console, report: "ReleaseReport") -> None:
         repeats = following and following.fix == error.fix  # A fix that several errors share is shown once.
         explain(errors, error.message, error.where, "" if repeats else error.fix, error.output)
 
-    rows = [[text(cell.id), *map(_statuses, table_row(cell, report.dry_run).values())] for cell in report.cells]
-    headings = ["cell", "build", "verify", "tests", "store"]
+    columns = [table_row(cell, report) for cell in report.cells]
+    rows = [[text(cell.id), *map(_statuses, row.values())] for cell, row in zip(report.cells, columns, strict=True)]
+    headings = ["cell", *columns[0]]
     table(console, headings, rows)
-    if checked := [cell for cell in report.cells if cell.fleet]:
+    if report.machines:
         console.print()
-        fits = ([cell.id, *(status(fit.status) for fit in cell.fleet.values())] for cell in checked)
-        table(console, ["cell", *checked[0].fleet], fits)
+        table(console, ["machine", "gets", "runs", "tests"], starmap(_machine_row, report.machines.items()))
     console.print()
-    if any(cell.status == "waived" for cell in report.cells):
-        line(console, ("waived  ", "cyan"), report.untested_reason or "")
+    for caveat in report.caveats:
+        line(console, ("note    ", "yellow"), caveat)
+    line(console, ("store   ", "dim"), report.destination)
     line(console, ("report  ", "dim"), near(report.page))
     if report.error:
         explain(errors, report.error.message, report.error.where, report.error.fix, report.error.output)
     else:
-        line(console, (f"{report.outcome} ", "green"), (f"{report.name} {report.version}", "bold"))
+        release = (f"{report.name} {report.version}", "bold")
+        line(console, (f"{report.outcome} ", "green"), release, (report.reservations, "yellow"))
 
     plain = ([column.plain for column in row] for row in rows)
-    note = report.error.message if report.error else ""
-    actions.summarise(f"{report.name} {report.version}: {report.outcome}", headings, plain, note)
+    title = f"{report.name} {report.version}: {report.outcome}{report.reservations if report.ok else ''}"
+    actions.summarise(title, headings, plain, report.error.message if report.error else "; ".join(report.caveats))
+
+
+def _machine_row(name: str, machine: "ServedMachine") -> list[object]:
+    tests = [(machine.tests, f" {arch_name(machine.arch)}")] if machine.tests and machine.arch else []
+    return [name, machine.cell or "no wheel", status(machine.status), _statuses([*tests])]
 
 
 def _statuses(pairs: list[tuple[str, str]]) -> Text:

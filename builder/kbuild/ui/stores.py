@@ -41,6 +41,8 @@ def show_publish(console: Console, report: "PublishReport") -> None:
         field(console, "index", wheel.index_url, width=10)
         if wheel.untested:
             line(console, ("  untested  ", "bold yellow"), ", ".join(wheel.untested))
+        for failure in wheel.failures:
+            line(console, ("  waived    ", "bold yellow"), f"it {failure.summary}")
 
 
 def _show_rejected(machines: Sequence[str], rejected: Iterable["Rejection"]) -> None:
@@ -124,6 +126,7 @@ def show_wheels(console: Console, report: "StoreReport") -> None:
         states = [text("tested", "green")]
         if wheel.untested:
             states = [text(f"untested {', '.join(wheel.untested)}: {wheel.untested_reason}", "yellow")]
+        states = [*(text(run.summary, "bold red" if run.stands else "yellow") for run in wheel.failures), *states]
         if wheel.yanked is not None:
             states.insert(0, text(f"yanked: {wheel.yanked}", "bold red"))
         if wheel.signed:

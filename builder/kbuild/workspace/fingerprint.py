@@ -25,6 +25,7 @@ _CANNOT_CHANGE_A_WHEEL = (
     *("compiling/report.py", "compiling/remote.py", "compiling/reproduce.py", "compiling/image.py"),
     "compiling/discovery.py",
     *("binary/cubin.py", "model/kernels.py", "model/changes.py", "wheel/kernels.py", "wheel/origin.py"),
+    *("model/benchmark.py", "shipped/launch_observer.py"),
     # These decide the recipe, the cell and the lock, which are in the key themselves.
     *("planning/", "model/recipe.py", "formats/toml.py", "recipe/find.py", "recipe/resolve.py", "recipe/lockfile.py"),
     # These only explain a failure.
