@@ -1,6 +1,7 @@
 """What a run on a GPU proves: that CUDA works, which kernels ran, and how fast they are beside an older wheel's."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 import kbuild as api
 from kbuild.host.gpus import host_gpus
-from releases import add_package, bare_python, relabel, replace_tests, use_index, without_torch
+from releases import add_package, bare_python, receipt, relabel, replace_tests, use_index, without_torch
 from support import ROOT, kbuild
 
 NAMES = ("direct", "child", "forked", "pooled", "unused")
@@ -101,6 +102,13 @@ def test_a_receipt_says_when_launches_were_not_observed(bundle, run):
     receipt = run("test", bundle(LAUNCHES_ONE, observe_kernels=False), "--json").json["receipt"]
     assert (receipt["qualifies"], receipt["coverage"]["total"]) == (True, None)
     assert "observe_kernels = false" in receipt["coverage"]["not_observed"]
+
+
+def test_a_pass_on_another_torch_says_that_the_failure_stands(bundle, run):
+    wheel = bundle(LAUNCHES_ONE)
+    receipt(wheel, "9.0", verdict="fail", qualifies=False, torch="2.10.0")
+    assert re.search("still held back, because it failed its smoke suite on .*torch 2.10.0", run("test", wheel).stderr)
+    assert sorted(kept["verdict"] for kept in receipts_of(wheel)) == ["fail", "pass"]
 
 
 def test_a_run_below_the_recipes_share_does_not_qualify(bundle, run, tmp_path):

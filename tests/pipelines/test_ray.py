@@ -151,6 +151,11 @@ def test_each_wheel_is_tested_on_a_node_whose_gpu_fits(cluster, releasable, tmp_
     from_outside = kbuild("test", wheels["90"], "--ray", cluster.client, *options[2:]).json
     assert (from_outside["node"], from_outside["receipt"]["gpu"]["capability"]) == ("hopper", "9.0")
     assert Path(from_outside["receipt_path"]).parent == releasable / "dist"
+    # The node has no real GPU, so this shows that the benchmarks got as far as running there.
+    timed = kbuild(
+        "benchmark", wheels["90"], "--against", wheels["90"], "--ray", cluster.address, *options[2:4], code=1
+    )
+    assert "failed its benchmarks: benchmarks/test_speed.py::test_scale_add" in timed.stderr
     refused = kbuild("test", wheels["100"], "--ray", cluster.address, code=3).stderr
     assert re.search(r"(?s)hopper: x86_64, 1 cores, .* sm_90.*no node of x86_64 with a GPU that fits", refused)
 

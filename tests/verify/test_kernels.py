@@ -82,6 +82,13 @@ def test_bare_cubins_and_lz4(wheel_of, form):
     assert wheel.libraries[0].fatbins[0].images[0].compression == ("lz4" if "fatbin" in form else "none")
 
 
+def test_a_cubin_from_before_spills_were_marked_does_not_claim_to_have_none(sandboxed, tmp_path):
+    cubin = sandboxed("nvcc -cubin -arch=sm_80 '-DBOUNDS=__launch_bounds__(96)' a.cu -o out", a_cu=SOURCE)
+    wheel = make_wheel(tmp_path, {"acme/code": cubin[:20] + bytes([124]) + cubin[21:]})
+    kernels = kbuild.inspect(wheel, kernels=True).wheels[0].kernels
+    assert {kernel.short_name: kernel.resources.spills for kernel in kernels} == {"mix<40>": 0, "stacked": None}
+
+
 def test_a_gpu_gets_the_kernels_of_the_code_that_it_loads(wheel_of):
     wheel = wheel_of("-fatbin -arch=sm_80 -DBOUNDS=")
     (facts,) = read_wheels([wheel], ignore)
@@ -130,9 +137,9 @@ def test_diff_names_the_tools_and_settings_of_kbuilds_own_wheels(demo, tmp_path)
     }
 
 
-def resources(registers=32, spills=0, shared=0, threads=None):
+def resources(registers=32, spills=0, shared=0, threads=None, stack=0):
     return Resources(
-        registers=registers, stack=0, spill_stores=spills, spill_loads=0, shared_memory=shared, max_threads=threads
+        registers=registers, stack=stack, spill_stores=spills, spill_loads=0, shared_memory=shared, max_threads=threads
     )
 
 
@@ -150,6 +157,10 @@ def kernel(name, arch="90", **used):
         ([kernel("a")], [kernel("a", spills=4)], ["spill"]),
         ([kernel("a", spills=100)], [kernel("a", spills=108)], []),
         ([kernel("a", spills=100)], [kernel("a", spills=200)], ["spill"]),
+        ([kernel("a")], [kernel("a", stack=200)], []),
+        ([kernel("a")], [kernel("a", stack=200, spills=None)], ["spill"]),
+        ([kernel("a", stack=200, spills=None)], [kernel("a", stack=200, spills=900)], []),
+        ([kernel("a"), kernel("cub::EmptyKernel<void>")], [kernel("a")], []),
         ([kernel("a", registers=24)], [kernel("a", registers=32)], []),
         ([kernel("a")], [kernel("a", "90a", registers=33)], ["occupancy"]),
         ([kernel("a")], [kernel("a", shared=48 << 10)], ["occupancy"]),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import Section
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kbuild.binary.stream import Malformed
 from kbuild.model.kernels import Resources
@@ -24,6 +24,8 @@ _STACK = 0x12
 _BLOCK_SIZES = (0x05, 0x10)  # They come from __launch_bounds__, and from PTX's .reqntid.
 _ANNOTATIONS = 0x55
 _SPILL_OR_REFILL = 1
+# An old cubin has its CUDA as the ELF header's version, such as 124. CUDA 12.4 marks no spills, and 12.8 does.
+_WITHOUT_SPILL_MARKS = range(2, 128)
 _UNKNOWN_STACK = 0xFFFFFFFF  # The kernel is recursive.
 # An instruction has 128 bits from sm_70 on. Its low 9 bits are the operation, and bits 73 to 75 the size of an access.
 _STORES = (0x187, 0x188)  # These are STL and STS.
@@ -34,7 +36,7 @@ _PTXAS = re.compile(rb"\0ptxas\0[^\0]*, V([0-9.]+)\0[^\0]*\0([^\0]*)\0")
 
 class Cubin(Struct, frozen=True):
     kernels: dict[str, Resources]
-    # Cubins record the version of ptxas and its options from CUDA 12.8 or 13.0 on, depending on the architecture.
+    # Cubins record the version of ptxas and its options from CUDA 13.0 on, and for Blackwell from 12.8 on.
     compiler: str = ""
     options: str = ""
 
@@ -47,12 +49,21 @@ def read_cubin(data: bytes) -> Cubin:
     try:
         sections = {section.name: section for section in ELFFile(io.BytesIO(data)).iter_sections()}
         kernels = dict(_kernels(sections))
+        if int.from_bytes(data[20:24], "little") in _WITHOUT_SPILL_MARKS:
+            kernels = {name: _with_unknown_spills(resources) for name, resources in kernels.items()}
         tool = _PTXAS.search(_contents(sections, ".note.nv.tkinfo"))
     except (ELFError, struct.error, ValueError, OverflowError, MemoryError) as error:
         raise Malformed(f"a cubin is damaged: {error}") from None
     if tool is None:
         return Cubin(kernels)
     return Cubin(kernels, tool[1].decode(), tool[2].decode(errors="replace"))
+
+
+def _with_unknown_spills(resources: Resources) -> Resources:
+    """Spills go on the stack, so a kernel with no stack has none."""
+    if resources.stack and not resources.spills:
+        return structs.replace(resources, spill_stores=None, spill_loads=None)
+    return resources
 
 
 def _contents(sections: dict[str, Section], name: str) -> bytes:

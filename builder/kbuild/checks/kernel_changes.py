@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from kbuild.model.arch import capability_of
 from kbuild.model.changes import Change
 from kbuild.model.gpus import Capability
-from kbuild.model.kernels import Kernel
+from kbuild.model.kernels import Kernel, Resources
 
 # CUB and Thrust put their version and the list of architectures into a namespace's name.
 _VERSIONED_NAMESPACE = re.compile(r"\b(?:CUB|THRUST|_V)_\d+\w*::")
@@ -31,7 +31,8 @@ def _grouped(kernels: Iterable[Kernel]) -> Groups:
     groups: Groups = {}
     for kernel in sorted(kernels, key=lambda kernel: (_spills(kernel), -(kernel.occupancy or 0))):
         name = _VERSIONED_NAMESPACE.sub("", kernel.short_name)
-        groups.setdefault((capability_of(kernel.arch), name.partition("<")[0]), {})[name] = kernel
+        if not kernel.is_placeholder:
+            groups.setdefault((capability_of(kernel.arch), name.partition("<")[0]), {})[name] = kernel
     return groups
 
 
@@ -55,28 +56,40 @@ def _template_changes(before: dict[str, Kernel], after: dict[str, Kernel]) -> It
 
 def _resource_changes(old: list[Kernel], new: Kernel) -> Iterator[Change]:
     """Compare a kernel with the worst of those that it may have replaced."""
-    spills = max(map(_spills, old))
-    if _spills(new) > spills * _NOTABLE_GROWTH:
-        yield Change("kernel", "grew", _label(new), _spill_text(spills), _spill_text(_spills(new)), regression="spill")
+    if all(_used(kernel).spills is not None for kernel in (*old, new)):
+        measure = _spills
+        what = "spills"
+    else:
+        measure = _stack
+        what = "stack or spills"
+    before = max(map(measure, old))
+    after = measure(new)
+    if after > before * _NOTABLE_GROWTH:
+        old_text = f"{before:,} B of {what}" if before else f"no {what}"
+        yield Change("kernel", "grew", _label(new), old_text, f"{after:,} B of {what}", regression="spill")
     fewest = min(old, key=lambda kernel: kernel.occupancy or 0)
     if (new.occupancy or 0) < (fewest.occupancy or 0):
         was = _occupancy_text(fewest)
         yield Change("kernel", "lowered", _label(new), was, _occupancy_text(new), regression="occupancy")
 
 
+def _used(kernel: Kernel) -> Resources:
+    assert kernel.resources, "only SASS is compared"
+    return kernel.resources
+
+
 def _spills(kernel: Kernel) -> int:
-    return kernel.resources.spills if kernel.resources else 0
+    return _used(kernel).spills or 0
+
+
+def _stack(kernel: Kernel) -> int:
+    return _used(kernel).stack
 
 
 def _label(kernel: Kernel) -> str:
     return f"{kernel.short_name} for sm_{kernel.arch}"
 
 
-def _spill_text(spills: int) -> str:
-    return f"{spills:,} B of spills" if spills else "no spills"
-
-
 def _occupancy_text(kernel: Kernel) -> str:
-    used = kernel.resources
-    assert used
+    used = _used(kernel)
     return f"{kernel.occupancy} warps ({used.registers} registers, {used.shared_memory:,} B shared)"

@@ -24,13 +24,16 @@ class Resources(Struct, frozen=True, kw_only=True):
     registers: int
     stack: int
     # As in the output of `ptxas -v`, these add up the sizes of the instructions that spill and refill registers.
-    spill_stores: int
-    spill_loads: int
+    # They are None if the kernel has a stack, and its compiler was too old to mark those instructions.
+    spill_stores: int | None
+    spill_loads: int | None
     shared_memory: int  # This is the static part. From sm_90 on, it includes what the system reserves.
     max_threads: int | None  # Its launch bounds allow this many threads in a block.
 
     @property
-    def spills(self) -> int:
+    def spills(self) -> int | None:
+        if self.spill_stores is None or self.spill_loads is None:
+            return None
         return self.spill_stores + self.spill_loads
 
 
@@ -48,6 +51,11 @@ class Kernel(Struct, frozen=True, kw_only=True):
     @property
     def short_name(self) -> str:
         return short_name(self.name)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """CUB adds an empty kernel to each file, only to ask for its attributes."""
+        return re.match(r"cub::.*EmptyKernel<", self.short_name) is not None
 
     @property
     def origin(self) -> str:

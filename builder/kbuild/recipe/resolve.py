@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from msgspec import structs
+from packaging.version import InvalidVersion, Version
 
 from kbuild.errors import UsageError, suggestion
 from kbuild.formats.toml import Key
@@ -26,6 +27,7 @@ def resolve(file: RecipeFile, recipe: Recipe, env: Mapping[str, str], cpus: Sequ
     _check_requirements(file, ("tests", "requires"), recipe.tests.requires)
     _check_requirements(file, ("tests", "optional"), recipe.tests.optional)
     _check_requirements(file, ("build", "requires"), recipe.build.requires)
+    _check_accepted_versions(file, recipe)
     for name in ("all", "auto", JIT):
         if name in recipe.families:
             raise file.error(("families", name), f"'{name}' has a meaning of its own in --sm", "rename the family")
@@ -86,11 +88,23 @@ def _check_requirements(file: RecipeFile, key: Key, lines: tuple[str, ...]) -> N
             raise file.error((*key, index), f"'{line}' is not a requirement", "write it as for pip: numpy>=2")
 
 
+def _check_accepted_versions(file: RecipeFile, recipe: Recipe) -> None:
+    for index, entry in enumerate(recipe.accepted_regressions):
+        try:
+            Version(entry.version or "0")
+        except InvalidVersion:
+            key = ("accepted_regressions", index, "version")
+            raise file.error(key, f"'{entry.version}' is not a version", 'name one release, such as "1.3.0"') from None
+
+
 def _resolve_tests(file: RecipeFile, tests: Tests, folder: Path) -> Tests:
     suites = {}
     for name, (args, timeout) in DEFAULT_SUITES.items():
         given = tests.suites.get(name, Suite())
         suites[name] = Suite(args=args if given.args is None else given.args, timeout=given.timeout or timeout)
+    if 0 < tests.kernel_coverage < 1:
+        fix = f"it is a percentage, so write {100 * tests.kernel_coverage:g}"
+        raise file.error(("tests", "kernel_coverage"), f"{tests.kernel_coverage:g}% demands almost nothing", fix)
     if tests.kernel_coverage and not tests.observe_kernels:
         message = "the kernel coverage cannot be known while observe_kernels is false"
         raise file.error(("tests", "kernel_coverage"), message, "remove one of them")

@@ -1,6 +1,5 @@
 """Compares each wheel of a release with its predecessor in a channel, and holds back one that is worse."""
 
-import contextlib
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 from msgspec import Struct, structs
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from kbuild.bundles.bundle import Bundle
 from kbuild.checks.diff import compare
@@ -21,7 +20,6 @@ from kbuild.model.benchmark import BENCHMARK_SUFFIX, BENCHMARK_VERSION, Benchmar
 from kbuild.model.changes import Change
 from kbuild.model.events import Listener, ignore
 from kbuild.model.manifest import Manifest
-from kbuild.model.recipe import AcceptedRegression
 from kbuild.model.store import Entry
 from kbuild.releasing.qualifying import TestMachines, Verified
 from kbuild.releasing.report import Comparison, Regression, ReleasedCell
@@ -179,15 +177,10 @@ def _regressions(changes: Sequence[Change], results: Sequence[BenchmarkResult]) 
 def accepted(regression: Regression, manifest: Manifest) -> Regression:
     """Give a regression the reason of the first entry of the recipe that accepts it."""
     for entry in manifest.recipe.accepted_regressions:
-        if entry.kind == regression.kind and _is_for(entry, manifest) and _matches(entry.name, regression.name):
+        is_for_release = entry.version is None or Version(entry.version) == Version(manifest.base_version)
+        if is_for_release and entry.kind == regression.kind and _matches(entry.name, regression.name):
             return structs.replace(regression, waiver=entry.reason)
     return regression
-
-
-def _is_for(entry: AcceptedRegression, manifest: Manifest) -> bool:
-    with contextlib.suppress(InvalidVersion):
-        return entry.version is None or Version(entry.version) == Version(manifest.base_version)
-    return False
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -81,6 +81,12 @@ class ReleasedCell(Struct, frozen=True, kw_only=True):
     published: Published | None = None
     comparison: Comparison | None = None  # Only --against makes one.
 
+    @property
+    def waived_failures(self) -> list[FailedRun]:
+        """The store may know of failures whose receipts are not in the output folder."""
+        stored = self.published.failures if self.published else ()
+        return [*stored, *(failure for test in self.tests for failure in test.waived_failures)]
+
 
 class Phase(Struct, frozen=True, kw_only=True):
     name: Literal["build", "verify", "test", "compare", "publish"]
@@ -123,10 +129,9 @@ class ReleaseReport(Struct, frozen=True, kw_only=True):
     @property
     def reservations(self) -> str:
         """These words follow the outcome in a headline."""
-        tests = [test for cell in self.cells for test in cell.tests]
-        if any(test.waived_failures for test in tests):
+        if any(cell.waived_failures for cell in self.cells):
             return ", with failed tests waived"
-        if any(test.status == "waived" for test in tests):
+        if any(test.status == "waived" for cell in self.cells for test in cell.tests):
             return ", with tests waived"
         return ", with checks waived or left undone" if self.caveats else ""
 

@@ -57,10 +57,10 @@ def caveats(cells: Sequence[ReleasedCell], machines: dict[str, ServedMachine]) -
 def _of_tests(cells: Sequence[ReleasedCell]) -> Iterator[str]:
     untested: dict[str, list[str]] = {}
     for cell in cells:
+        yield from (f"{cell.id} {failure.summary}" for failure in cell.waived_failures)
         for test in cell.tests:
             if test.status == "waived":
                 untested.setdefault(test.waiver, []).append(test.arch)
-            yield from (f"{cell.id} {failure.summary}" for failure in test.waived_failures)
             if test.status == "passed" and test.receipt:
                 coverage = test.receipt.coverage
                 if coverage is None or coverage.not_observed:

@@ -9,7 +9,6 @@ from kbuild.model.receipt import Coverage
 from kbuild.testing.launches import Launches
 
 _BUNDLED_LIBRARY = re.compile(r"[^/]+\.libs/")
-_NEVER_LAUNCHED = re.compile(r"cub::.*EmptyKernel<")  # CUB adds this to each file, only to ask for its attributes.
 # A kernel that was compiled at run time is in no file of the wheel, so it is known by not being one of these:
 # the kernels of torch, CUB, Thrust, CuPy, XLA, cuBLAS, cuDNN, cuRAND, cuSOLVER, cuSPARSE and NCCL.
 _OF_FRAMEWORKS = re.compile(
@@ -34,7 +33,7 @@ def coverage_of(kernels: Iterable[Kernel], launches: Launches, *, compiles_at_ru
 
 
 def _is_own(kernel: Kernel) -> bool:
-    return not _BUNDLED_LIBRARY.match(kernel.member) and not _NEVER_LAUNCHED.match(kernel.short_name)
+    return not _BUNDLED_LIBRARY.match(kernel.member) and not kernel.is_placeholder
 
 
 def require_gpu_work(coverage: Coverage, launches: Launches, suite: str, output: str) -> None:

@@ -1,17 +1,18 @@
 """Runs one suite of a bundle, on this machine or on a node of a cluster, and writes the receipt beside the wheel."""
 
+import contextlib
 import time
 from datetime import datetime, timezone
 
 from msgspec import Struct, structs
 
 from kbuild.bundles.bundle import Bundle
-from kbuild.bundles.evidence import coverage_shortfall
+from kbuild.bundles.evidence import coverage_shortfall, read_runs, standing_failures
 from kbuild.cluster.tasks import Cluster
-from kbuild.errors import CannotCheckError, UsageError, suggestion
+from kbuild.errors import CannotCheckError, KbuildError, UsageError, suggestion
 from kbuild.host.python import find_interpreter
 from kbuild.model.events import Listener, Notice, ignore
-from kbuild.model.receipt import RECEIPT_VERSION, Coverage, Receipt
+from kbuild.model.receipt import RECEIPT_VERSION, Coverage, FailedRun, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES, SuiteName, suite_args
 from kbuild.testing.coverage import coverage_of, require_gpu_work
 from kbuild.testing.launches import Launches, LaunchLog
@@ -49,7 +50,17 @@ def run_tests(bundle: Bundle, options: TestOptions, cluster: Cluster | None, not
     if shortfall:
         receipt = structs.replace(receipt, qualifies=False)
     path = bundle.add_receipt(receipt)
+    if receipt.verdict == "pass":
+        _warn_of_standing_failures(bundle, notify)
     return TestReport(receipt=receipt, receipt_path=str(path), output=output, node=node, shortfall=shortfall)
+
+
+def _warn_of_standing_failures(bundle: Bundle, notify: Listener) -> None:
+    with contextlib.suppress(KbuildError):  # `publish` reports a damaged receipt.
+        for run in standing_failures(read_runs(bundle, ignore)):
+            notify(
+                Notice(f"the wheel is still held back, because it {FailedRun.of(run.receipt).summary}", warning=True)
+            )
 
 
 def _run_here(bundle: Bundle, options: TestOptions, notify: Listener) -> tuple[Receipt, str]:

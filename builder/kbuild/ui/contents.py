@@ -45,7 +45,8 @@ def _show_kernels(console: Console, kernels: Sequence[Kernel]) -> None:
     by_source: dict[str, list[tuple[object, ...]]] = {}
     for kernel in sorted(kernels, key=lambda kernel: (kernel.origin, kernel.short_name, numbers(kernel.arch))):
         if used := kernel.resources:
-            spills = text(f"{used.spill_stores} / {used.spill_loads}", "bold yellow" if used.spills else "")
+            amounts = "not recorded" if used.spills is None else f"{used.spill_stores} / {used.spill_loads}"
+            spills = text(amounts, "bold yellow" if used.spills else "")
             measures = (used.registers, used.stack, spills, used.shared_memory, kernel.occupancy)
             by_source.setdefault(kernel.origin, []).append((kernel.short_name, f"sm_{kernel.arch}", *measures))
     headings = ["registers", "stack bytes", "spill stores / loads", "shared bytes", "warps"]
