@@ -116,7 +116,7 @@ def test_only_the_fleets_gpus_are_asked_for_and_a_worse_release_is_held_back(rel
     done = release(*options)
     assert done["cells"][0]["build"]["sha256"] == cell["build"]["sha256"]
     shown = browse(Path(done["page"]))
-    for words in ("against 0.1.0 in stable", "a regression was accepted", "+4.0%", "speed was not compared on sm_89"):
+    for words in ("against 0.1.0 in stable", "a regression was accepted", "+4.0%", "for lack of a GPU, on sm_89"):
         assert words in shown
 
 

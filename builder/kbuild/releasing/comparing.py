@@ -37,6 +37,7 @@ class _Speed(Struct, frozen=True):
 
     results: list[BenchmarkResult] = []
     unchecked: list[str] = []
+    untimed: list[str] = []
     errors: list[KbuildError] = []
 
 
@@ -94,6 +95,7 @@ class Comparer:
             regressions=tuple(accepted(found, manifest) for found in _regressions(changes, speed.results)),
             benchmarks=tuple(speed.results),
             unchecked=(*diff.unknown, *speed.unchecked),
+            untimed=tuple(speed.untimed),
         )
         errors = [*_regression_errors(comparison, manifest), *speed.errors]
         if diff.unknown:
@@ -112,18 +114,17 @@ class Comparer:
         speed = _Speed()
         saved = {wheel.code.loaded_by(result.gpu.parsed_capability): result for result in _saved(wheel.bundle, old)}
         for test in cell.tests:
-            name = arch_name(test.arch)
             gpus = self._machines.gpus_for(wheel.code, test.arch, manifest.platform.cpu)
             if test.arch in saved:
                 speed.results.append(saved[test.arch])
             elif gpus:
                 self._run(wheel.bundle, old, path, structs.replace(self._machines.options, gpu=gpus[0]), speed)
             else:
-                speed.unchecked.append(f"speed was not compared on {name}, for lack of a GPU")
+                speed.untimed.append(test.arch)
                 if test.status == "passed" and not self._untested and test.arch not in wheel.outside_fleet:
                     command = f"kbuild benchmark WHEEL --against {self._channel}"
                     fix = f"run `{command}` on one and copy its result beside the wheel, or give --untested REASON"
-                    message = f"{self._machines.place} has no GPU to run the benchmarks of {name}"
+                    message = f"{self._machines.place} has no GPU to run the benchmarks of {arch_name(test.arch)}"
                     speed.errors.append(CannotCheckError(message, fix=fix))
         for result in speed.results:
             speed.unchecked.extend(_doubts(result))

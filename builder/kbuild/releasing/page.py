@@ -11,7 +11,16 @@ from kbuild.model.arch import arch_name
 from kbuild.model.findings import TONES
 from kbuild.model.forms import format_size
 from kbuild.model.versions import numbers
-from kbuild.releasing.report import ArchTest, Comparison, Phase, ReleasedCell, ReleaseReport, ServedMachine, table_row
+from kbuild.releasing.report import (
+    ArchTest,
+    Comparison,
+    Phase,
+    ReleasedCell,
+    ReleaseReport,
+    ServedMachine,
+    table_row,
+    untimed_note,
+)
 
 _STYLE = """
 h1 { margin-bottom: .2rem; } th[scope=row] { font-weight: normal; } th, td { overflow-wrap: normal; }
@@ -213,7 +222,8 @@ def _comparison_of_cell(comparison: Comparison) -> Iterator[str]:
     for change in comparison.build_changes:
         yield f"<p>{isolated(change.name)} changed from {isolated(change.old or 'nothing')}"
         yield f" to {isolated(change.new or 'nothing')}.</p>"
-    for why in comparison.unchecked:
+    untimed = [untimed_note(comparison.untimed)] if comparison.untimed else []
+    for why in (*comparison.unchecked, *untimed):
         yield f"<p>{_status('unchecked')}: {isolated(why)}</p>"
     rows = []
     for found in comparison.regressions:

@@ -1,11 +1,12 @@
 """The report that `release` returns."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
 from kbuild.compiling.report import CellResult, Failure
-from kbuild.model.arch import arch_name
+from kbuild.model.arch import arch_name, sorted_archs
 from kbuild.model.benchmark import BenchmarkResult
 from kbuild.model.changes import Change, RegressionKind
 from kbuild.model.findings import Finding, Verdict
@@ -46,6 +47,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     regressions: tuple[Regression, ...] = ()
     benchmarks: tuple[BenchmarkResult, ...] = ()
     unchecked: tuple[str, ...] = ()
+    untimed: tuple[str, ...] = ()  # No GPU was at hand to run the benchmarks of these architectures.
 
     @property
     def status(self) -> str:
@@ -134,6 +136,10 @@ class ReleaseReport(Struct, frozen=True, kw_only=True):
         if any(test.status == "waived" for cell in self.cells for test in cell.tests):
             return ", with tests waived"
         return ", with checks waived or left undone" if self.caveats else ""
+
+
+def untimed_note(archs: Iterable[str]) -> str:
+    return f"speed was not compared, for lack of a GPU, on {', '.join(map(arch_name, sorted_archs(archs)))}"
 
 
 def table_row(cell: ReleasedCell, report: ReleaseReport) -> dict[str, list[tuple[str, str]]]:

@@ -6,7 +6,7 @@ from kbuild.model.arch import arch_name, parse_gpu, sorted_archs
 from kbuild.model.fleet import Machine
 from kbuild.model.versions import numbers
 from kbuild.releasing.qualifying import Verified
-from kbuild.releasing.report import ArchTest, ReleasedCell, ServedMachine
+from kbuild.releasing.report import ArchTest, Comparison, ReleasedCell, ServedMachine, untimed_note
 
 
 def served_machines(
@@ -71,13 +71,15 @@ def _of_tests(cells: Sequence[ReleasedCell]) -> Iterator[str]:
 
 def _of_comparisons(cells: Sequence[ReleasedCell]) -> Iterator[str]:
     unchecked: dict[str, list[str]] = {}
+    untimed: list[str] = []
     for cell in cells:
-        if cell.comparison:
-            yield from (
-                f"a regression was accepted: {found.waiver}" for found in cell.comparison.regressions if found.waiver
-            )
-            for why in cell.comparison.unchecked:
-                unchecked.setdefault(why, []).append(cell.id)
+        comparison = cell.comparison or Comparison()
+        yield from (f"a regression was accepted: {found.waiver}" for found in comparison.regressions if found.waiver)
+        untimed += comparison.untimed
+        for why in comparison.unchecked:
+            unchecked.setdefault(why, []).append(cell.id)
+    if untimed:
+        yield untimed_note(untimed)
     for why, ids in unchecked.items():
         yield why if len(ids) == len(cells) else f"{why} ({', '.join(ids)})"
 
