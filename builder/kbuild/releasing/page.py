@@ -28,6 +28,7 @@ th[scope=row] code, td span { white-space: nowrap; } td code { overflow-wrap: an
 .problem { border-left: 3px solid light-dark(#b3202c, #ff7b72); padding-left: .8rem; margin: 1rem 0; }
 .outcome { font-size: 1.2rem; } h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
 .caveats { border-left: 3px solid light-dark(#8a5a00, #e3b341); padding-left: 1.8rem; overflow-wrap: anywhere; }
+.cells td > span { white-space: normal; } .cells td code { display: block; min-width: 16rem; }
 .named th[scope=row] code { white-space: normal; overflow-wrap: anywhere; }
 .timeline th[scope=row] { width: 1%; } .timeline td { min-width: 20rem; }
 .timeline tbody > * > * { padding: .25rem .6rem; }
@@ -112,7 +113,7 @@ def _cells(report: ReleaseReport) -> str:
         columns = ["<br>".join(starmap(_status, pairs)) for pairs in table_row(cell, report).values()]
         sha256 = f'<code class="dim" title="{escape(cell.build.wheel or "")}">{escape(cell.build.sha256 or "")}</code>'
         rows.append([cell.id, *columns, sha256])
-    return _table([*map(str.capitalize, table_row(report.cells[0], report)), "sha256"], rows)
+    return _table([*map(str.capitalize, table_row(report.cells[0], report)), "sha256"], rows, kind="cells")
 
 
 def _timeline(report: ReleaseReport) -> str:
