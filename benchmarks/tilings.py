@@ -24,7 +24,9 @@ def tilings() -> Iterator[tuple[str, list[int]]]:
     for (height, width), (multicast, splits) in itertools.product(zip(sides[::2], sides[1::2], strict=True), clusters):
         for blocks in (1, 2) if height == 64 else (1,):
             name = f"{height} x {width}{', multicast' * multicast}, k split {splits} ways, {blocks} blocks on an SM"
-            yield name, [height, width, multicast, splits, blocks]
+            yield name, [height, width, multicast, splits, blocks, False]
+            if height == 128 and splits == 1:
+                yield f"{name}, ping-pong if possible", [height, width, multicast, splits, blocks, True]
 
 
 def main() -> None:

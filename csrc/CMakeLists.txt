@@ -11,7 +11,7 @@ endif()
 include(Kbuild)
 
 kbuild_add_extension(_C SOURCES bindings/*.cpp kernels/*.cu kernels/*.cpp kernels/ptx/*.cpp kernels/gemm/tile_rows.cu
-                     kernels/attention/backward.cu kernels/attention/block_lists.cu kernels/attention/quantize.cu)
+                     kernels/attention/backward.cu kernels/attention/block_lists.cu)
 target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
@@ -33,7 +33,8 @@ endfunction()
 set(ampere 80 86 87 88)
 set(data_center_blackwell 100 101 103 110)
 set(blackwell ${data_center_blackwell} 120 121)
-kernel_set(MMA SM ${ampere} 89 ${blackwell} SOURCES kernels/gemm/mma_int8.cu kernels/attention/mma_block_sparse.cu)
+kernel_set(MMA SM ${ampere} 89 ${blackwell} SOURCES kernels/gemm/mma_int8.cu kernels/attention/mma_block_sparse.cu
+           kernels/attention/quantize.cu)
 kernel_set(MMA_HALF SM ${ampere} SOURCES kernels/attention/mma_quantized_half.cu)
 kernel_set(MMA_FP8 SM 89 ${blackwell} SOURCES kernels/gemm/mma_fp8.cu kernels/attention/mma_quantized_fp8.cu)
 kernel_set(MMA_FP4 SM 120 121 SOURCES kernels/gemm/mma_fp4.cu)

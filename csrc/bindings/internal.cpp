@@ -30,11 +30,12 @@ void force_gemm_tiling([[maybe_unused]] std::vector<int64_t> fields) {
 #ifdef HAVE_WGMMA
   if (fields.empty()) return hopper::force_tiling(std::nullopt);
   auto within = [&](int index, int lowest, int highest) { return fields[index] >= lowest && fields[index] <= highest; };
-  if (fields.size() != 5 || !within(2, 0, 1) || !within(3, 1, fields[2] ? 1 : hopper::kMaxSplits) ||
-      !within(4, 1, fields[0] == 64 ? 2 : 1)) {
+  if (fields.size() != 6 || !within(2, 0, 1) || !within(3, 1, fields[2] ? 1 : hopper::kMaxSplits) ||
+      !within(4, 1, fields[0] == 64 ? 2 : 1) || !within(5, 0, fields[3] == 1)) {
     throw std::runtime_error("force_gemm_tiling: these are not the fields of a valid tiling");
   }
-  hopper::force_tiling({{{int(fields[0]), int(fields[1])}, fields[2] == 1, int(fields[3]), int(fields[4])}});
+  hopper::force_tiling(
+      {{{int(fields[0]), int(fields[1])}, fields[2] == 1, int(fields[3]), int(fields[4]), fields[5] == 1}});
 #endif
 }
 

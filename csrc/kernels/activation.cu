@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(ElementwiseGrid::kThreads)
 cudaError_t act_and_mul(Activation activation, Rows out, Rows x, Shape shape, Gpu gpu) {
   return dispatch_vector(shape, {out, x}, [&](auto vector) {
     using V = decltype(vector);
-    // erf takes many instructions. On a small input the latency of one thread decides the kernel's time, so each thread
-    // gets only two elements.
+    // GELU takes many instructions. On a small input the latency of one thread decides the kernel's time, so each
+    // thread gets only two elements.
     if (activation == Activation::kGelu && V::kSize > 1 && shape.rows * shape.columns <= kSmallInputElements) {
       using Pair = Vector<typename V::Element, 2>;
       return ElementwiseGrid(shape.rows, shape.columns / 2)

@@ -36,6 +36,12 @@ __device__ inline float reciprocal(float scale) {
   return scale;
 }
 
+// This is a single instruction too, and is accurate to two units in the last place.
+__device__ inline float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Multiplies a vector by `factor`, converts it to Format (Fp8 or Int8) and stores it.
 template <typename Format, typename V>
 __device__ void store_quantized(uint8_t* dst, const V& vector, float factor) {

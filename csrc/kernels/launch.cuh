@@ -45,6 +45,8 @@ struct LaunchConfig {
   dim3 threads;
   int shared_bytes = 0;
   unsigned cluster = 0;  // The number of thread blocks in a cluster, or 0 to launch without clusters.
+  // The percentage of an SM's largest shared memory to set aside, or 0 to set aside only what the kernel needs.
+  int carveout = 0;
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -54,7 +56,7 @@ cudaError_t launch(void (*kernel)(Parameters...), LaunchConfig requested, Gpu gp
     const void* function = reinterpret_cast<const void*>(kernel);
     if (const cudaError_t error = allow_shared_memory(function, requested.shared_bytes, gpu)) return error;
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {
       dim3(requested.blocks), requested.threads, size_t(requested.shared_bytes), gpu.stream, attributes, 0};
   if (gpu.arch >= 90) {
@@ -65,6 +67,11 @@ cudaError_t launch(void (*kernel)(Parameters...), LaunchConfig requested, Gpu gp
   if (requested.cluster) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs].val.clusterDim = {requested.cluster, 1, 1};
+    ++config.numAttrs;
+  }
+  if (requested.carveout) {
+    attributes[config.numAttrs].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[config.numAttrs].val.sharedMemCarveout = requested.carveout;
     ++config.numAttrs;
   }
   return cudaLaunchKernelEx(&config, kernel, arguments...);

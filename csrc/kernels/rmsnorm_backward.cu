@@ -3,6 +3,7 @@
 //
 // One thread block stays on each SM, and each thread keeps the same columns for all the block's rows. The weight's
 // gradient therefore adds up in registers, and a second kernel adds the blocks' sums in a fixed order.
+#include "kernels/ptx/shared.cuh"
 #include "kernels/reduce.cuh"
 
 namespace kbuild_kernels {
@@ -10,8 +11,13 @@ namespace {
 
 constexpr int kCached = 2;  // The vectors of a row that a thread keeps in registers.
 // The kernel is close to being bound by its instructions. With this few threads, each has the registers to convert its
-// inputs only once, and to load the next row while it works on this one.
+// inputs only once.
 constexpr int kThreads = 512;
+// These leave enough registers and shared memory that the second kernel can start, and wait, beside the first.
+constexpr int kRegisters = 96;
+constexpr int kCarveout = 55;
+constexpr int kSumThreads = 256;
+constexpr int kRowsAhead = 2;  // More would not fit in the 99 KB of shared memory that some GPUs have.
 
 struct RowSums {
   Sum squares;
@@ -34,6 +40,7 @@ struct Arguments {
   float eps;
   int64_t rows;
   unsigned vectors;
+  uint64_t cache_policy;
 };
 
 template <typename V>
@@ -42,6 +49,12 @@ using FloatsOf = Vector<float, V::kSize>;
 template <typename V>
 __device__ FloatsOf<V> to_floats(const V& vector, float offset) {
   return make_vector<FloatsOf<V>>([&](int i) { return vector.get(i) + offset; });
+}
+
+template <int kCount>
+__device__ void add_to(Vector<float, kCount>& sum, const Vector<float, kCount>& term) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sum.values[i] += term.values[i];
 }
 
 // One vector of each input of a row.
@@ -87,29 +100,95 @@ class Row {
   float projection_;
 };
 
+// A thread past the last row or column must still take part in the reduction, so it reads the last ones again.
+template <typename V>
+__device__ const V* clamped(const Arguments& args, Rows matrix, int64_t row, unsigned index) {
+  return row_ptr<V>(matrix, min(row, args.rows - 1)) + min(index, args.vectors - 1);
+}
+
+template <typename V, bool kAddsResidual>
+__device__ Inputs<V> load_inputs(const Arguments& args, int64_t row, unsigned index) {
+  return {*clamped<V>(args, args.x, row, index), *clamped<V>(args, args.gradients.out, row, index),
+          kAddsResidual ? *clamped<V>(args, args.gradients.residual, row, index) : V{}};
+}
+
+// A queue in shared memory for the cached vectors of a thread's next rows. Each thread reads only what it has copied,
+// so the queue needs no barrier. Unaligned rows bypass it, because cp.async cannot copy their elements.
+template <typename V, bool kAddsResidual>
+class RowQueue {
+ public:
+  static constexpr int kInputs = kAddsResidual ? 3 : 2;
+  static constexpr int kRowBytes = kInputs * kCached * kThreads * 16;
+
+  __device__ RowQueue(const Arguments& args, void* smem)
+      : args_(args), own_(static_cast<V*>(smem) + threadIdx.y * blockDim.x + threadIdx.x) {}
+
+  __device__ void push(int slot, int64_t row) {
+    if constexpr (V::kSize > 1) {
+      const Rows inputs[] = {args_.x, args_.gradients.out, args_.gradients.residual};
+#pragma unroll
+      for (int i = 0; i < kCached * kInputs; ++i) {
+        const unsigned index = threadIdx.x + i / kInputs * blockDim.x;
+        if (row >= args_.rows || index >= args_.vectors) continue;
+        cp_async_with_policy(at(slot, i), row_ptr<V>(inputs[i % kInputs], row) + index, args_.cache_policy);
+      }
+      cp_async_commit();
+    }
+  }
+
+  // Past the last row or column, the result has no meaning.
+  __device__ void pop(Inputs<V> (&cached)[kCached], int slot, int64_t row) const {
+    cp_async_wait<kRowsAhead - 1>();
+#pragma unroll
+    for (int i = 0; i < kCached; ++i) {
+      if constexpr (V::kSize > 1) {
+        cached[i] = {*at(slot, i * kInputs), *at(slot, i * kInputs + 1),
+                     kAddsResidual ? *at(slot, i * kInputs + 2) : V{}};
+      } else {
+        cached[i] = load_inputs<V, kAddsResidual>(args_, row, threadIdx.x + i * blockDim.x);
+      }
+    }
+  }
+
+ private:
+  __device__ V* at(int slot, int vector) const { return own_ + (slot * kCached * kInputs + vector) * kThreads; }
+
+  const Arguments& args_;
+  V* const own_;
+};
+
+// Adds up the weight's gradient over the threads that have the same columns, and writes it to `block_sums`.
+template <typename Floats>
+__device__ void store_block_sums(Floats* block_sums, const Floats (&own)[kCached], Floats* smem, unsigned vectors) {
+  const unsigned row_vectors = kCached * blockDim.x;
+  // The shared memory held the queue until now.
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCached; ++i) smem[threadIdx.y * row_vectors + threadIdx.x + i * blockDim.x] = own[i];
+  __syncthreads();
+  using Piece = Vector<float, Floats::kSize == 1 ? 1 : 4>;
+  const unsigned pieces = min(vectors, row_vectors) * (Floats::kSize / Piece::kSize);
+  for (unsigned piece = threadIdx.y * blockDim.x + threadIdx.x; piece < pieces; piece += blockDim.x * blockDim.y) {
+    Piece sum = {};
+#pragma unroll 1
+    for (unsigned y = 0; y < blockDim.y; ++y)
+      add_to(sum, reinterpret_cast<const Piece*>(smem + y * row_vectors)[piece]);
+    reinterpret_cast<Piece*>(block_sums)[piece] = sum;
+  }
+}
+
 // blockDim.x threads share a row. If it has more vectors than they can cache, kLongRows is true and the row has the
 // whole block to itself. The rest of it is then read again from L2, and adds up in the block's row of scratch memory.
 template <typename V, bool kAddsResidual, bool kLongRows>
-__global__ void __launch_bounds__(kThreads) rmsnorm_backward_kernel(const __grid_constant__ Arguments args) {
+__global__ void __maxnreg__(kLongRows ? 128 : kRegisters)
+    rmsnorm_backward_kernel(const __grid_constant__ Arguments args) {
   using Floats = FloatsOf<V>;
-  __shared__ Floats sums_of_rows[kThreads * kCached];
+  extern __shared__ __align__(16) uint8_t smem[];
   const V* weight = static_cast<const V*>(args.weight);
   const float inverse_columns = __fdividef(1, static_cast<float>(args.vectors) * V::kSize);
   const int64_t step = gridDim.x * blockDim.y;
   Floats* block_sums = reinterpret_cast<Floats*>(args.gradients.scratch) + int64_t{blockIdx.x} * args.vectors;
-  // A thread past the last row or column must still take part in the reduction. It loads the last ones again, because
-  // choosing between a load and zeros would wait for the load.
-  auto load = [&](int64_t row, unsigned index) {
-    row = min(row, args.rows - 1);
-    index = min(index, args.vectors - 1);
-    return Inputs<V>{row_ptr<V>(args.x, row)[index], row_ptr<V>(args.gradients.out, row)[index],
-                     kAddsResidual ? row_ptr<V>(args.gradients.residual, row)[index] : V{}};
-  };
-  auto prefetch = [&](int64_t row) {
-    prefetch_range_to_l2(row_ptr<V>(args.x, row), args.vectors * sizeof(V));
-    prefetch_range_to_l2(row_ptr<V>(args.gradients.out, row), args.vectors * sizeof(V));
-    if (kAddsResidual) prefetch_range_to_l2(row_ptr<V>(args.gradients.residual, row), args.vectors * sizeof(V));
-  };
+  auto load = [&](int64_t row, unsigned index) { return load_inputs<V, kAddsResidual>(args, row, index); };
   auto for_cached = [&](auto action) {
 #pragma unroll
     for (int i = 0; i < kCached; ++i) action(i, threadIdx.x + i * blockDim.x);
@@ -120,31 +199,33 @@ __global__ void __launch_bounds__(kThreads) rmsnorm_backward_kernel(const __grid
       action(index, to_floats(weight[index], args.offset));
     }
   };
+  RowQueue<V, kAddsResidual> queue(args, smem);
+  // Adjacent rows go to different blocks, so that the last rows are spread evenly too.
+  const int64_t own_offset = threadIdx.y * gridDim.x;
   wait_for_previous_kernel();
 
-  Inputs<V> next[kCached];
+  // The weight comes first, or it would wait behind all the rows.
+  V loaded_weights[kCached];
+  for_cached([&](int i, unsigned index) { loaded_weights[i] = weight[min(index, args.vectors - 1)]; });
+#pragma unroll 1
+  for (int slot = 0; slot < kRowsAhead; ++slot) queue.push(slot, blockIdx.x + own_offset + slot * step);
   Floats weights[kCached];
   Floats weight_gradients[kCached] = {};
-  const int64_t own_first_row = blockIdx.x * blockDim.y + threadIdx.y;
-  for_cached([&](int i, unsigned index) { next[i] = load(own_first_row, index); });
-  // The loop asks for the second row only once the first has arrived.
-  if (!kLongRows && threadIdx.x == 0 && own_first_row + step < args.rows) prefetch(own_first_row + step);
-  for_cached([&](int i, unsigned index) { weights[i] = to_floats(weight[min(index, args.vectors - 1)], args.offset); });
+  for_cached([&](int i, unsigned) { weights[i] = to_floats(loaded_weights[i], args.offset); });
   for_uncached([&](unsigned index, const Floats&) { block_sums[index] = {}; });
   int parity = 0;
+  int slot = 0;
 #pragma unroll 1
-  for (int64_t first_row = blockIdx.x * blockDim.y; first_row < args.rows; first_row += step) {
-    const int64_t row_index = first_row + threadIdx.y;
+  for (int64_t first_row = blockIdx.x; first_row < args.rows; first_row += step) {
+    const int64_t row_index = first_row + own_offset;
     Row<V, kAddsResidual> row;
     Inputs<V> cached[kCached];
+    queue.pop(cached, slot, row_index);
     for_cached([&](int i, unsigned index) {
-      cached[i] = next[i];
-      next[i] = load(row_index + step, index);
+      if (row_index < args.rows && index < args.vectors) row.accumulate(cached[i], weights[i]);
     });
-    if (!kLongRows && threadIdx.x == 0 && row_index + 2 * step < args.rows) prefetch(row_index + 2 * step);
-    for_cached([&](int i, unsigned index) {
-      if (index < args.vectors) row.accumulate(cached[i], weights[i]);
-    });
+    queue.push(slot, row_index + kRowsAhead * step);
+    slot = slot + 1 == kRowsAhead ? 0 : slot + 1;
     for_uncached([&](unsigned index, const Floats& weight) { row.accumulate(load(row_index, index), weight); });
     row.reduce(parity ^= 1, inverse_columns, args.eps);
     V* x_gradient = row_ptr<V>(args.gradients.x, row_index);
@@ -159,17 +240,7 @@ __global__ void __launch_bounds__(kThreads) rmsnorm_backward_kernel(const __grid
       block_sums[index] = sums;
     });
   }
-
-  const unsigned row_vectors = kCached * blockDim.x;
-  for_cached([&](int i, unsigned index) { sums_of_rows[threadIdx.y * row_vectors + index] = weight_gradients[i]; });
-  __syncthreads();
-  const unsigned columns = min(args.vectors, row_vectors) * V::kSize;
-  for (unsigned column = threadIdx.y * blockDim.x + threadIdx.x; column < columns; column += blockDim.x * blockDim.y) {
-    float sum = 0;
-    for (unsigned y = 0; y < blockDim.y; ++y)
-      sum += reinterpret_cast<const float*>(sums_of_rows + y * row_vectors)[column];
-    reinterpret_cast<float*>(block_sums)[column] = sum;
-  }
+  store_block_sums(block_sums, weight_gradients, reinterpret_cast<Floats*>(smem), args.vectors);
 }
 
 template <typename V, bool kAddsResidual>
@@ -180,24 +251,40 @@ auto choose_kernel(int64_t vectors) {
                    : rmsnorm_backward_kernel<V, kAddsResidual, V::kSize == 1>;
 }
 
-constexpr int kSumRows = 16;
+// The inputs are not read again, so they should not push a result that fits in L2 out of it. For a larger one the hint
+// only slows the kernel down.
+uint64_t input_cache_policy(int64_t result_bytes) { return result_bytes <= 24 << 20 ? kEvictFirst : kEvictNormal; }
 
-// Adds up the rows of the scratch memory. A thread block takes 32 columns.
-template <typename T>
-__global__ void __launch_bounds__(32 * kSumRows) sum_rows_kernel(T* out, const float* sums, int rows, int64_t columns) {
-  __shared__ float partial[kSumRows][32];
-  const int64_t column = int64_t{blockIdx.x} * 32 + threadIdx.x;
+constexpr int kSumLanes = 16;
+constexpr int kSumRows = kSumThreads / kSumLanes;
+
+// Adds up the rows of the scratch memory. A thread block takes kSumLanes vectors of each.
+template <typename V>
+__global__ void __launch_bounds__(kSumThreads, 4)
+    sum_rows_kernel(V* out, const FloatsOf<V>* sums, int rows, int64_t vectors) {
+  // This many cover the SMs of an H100, so that there is a single wait for memory.
+  constexpr int kLoadsInFlight = 9;
+  __shared__ FloatsOf<V> partial[kSumRows][kSumLanes];
+  const int64_t index = int64_t{blockIdx.x} * kSumLanes + threadIdx.x;
   wait_for_previous_kernel();
 
-  float sum = 0;
-#pragma unroll 9
-  for (int row = threadIdx.y; row < rows; row += kSumRows) sum += column < columns ? sums[row * columns + column] : 0;
+  FloatsOf<V> sum = {};
+#pragma unroll 1
+  for (int first = threadIdx.y; first < rows && index < vectors; first += kLoadsInFlight * kSumRows) {
+    FloatsOf<V> terms[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (const int row = first + i * kSumRows; row < rows) terms[i] = sums[row * vectors + index];
+    }
+#pragma unroll
+    for (const auto& term : terms) add_to(sum, term);
+  }
   partial[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
-  if (threadIdx.y > 0 || column >= columns) return;
+  if (threadIdx.y > 0 || index >= vectors) return;
 #pragma unroll
-  for (int row = 1; row < kSumRows; ++row) sum += partial[row][threadIdx.x];
-  out[column] = sum;
+  for (int row = 1; row < kSumRows; ++row) add_to(sum, partial[row][threadIdx.x]);
+  out[index] = make_vector<V>([&](int i) { return sum.get(i); });
 }
 
 }  // namespace
@@ -214,12 +301,23 @@ cudaError_t rmsnorm_backward(NormGradients gradients, Rows x, const void* weight
     const dim3 block(threads, kThreads / threads);
     const int blocks = std::min<int64_t>(ceil_div<int64_t>(shape.rows, block.y), gpu.multiprocessors);
     const auto kernel = gradients.residual.data ? choose_kernel<V, true>(vectors) : choose_kernel<V, false>(vectors);
-    const Arguments args = {gradients, x, weight, offset, eps, shape.rows, unsigned(vectors)};
-    if (const cudaError_t error = launch(kernel, {blocks, block}, gpu, args)) {
+    const Arguments args = {gradients,
+                            x,
+                            weight,
+                            offset,
+                            eps,
+                            shape.rows,
+                            unsigned(vectors),
+                            input_cache_policy(shape.rows * vectors * sizeof(V))};
+    const int row_bytes = gradients.residual.data ? RowQueue<V, true>::kRowBytes : RowQueue<V, false>::kRowBytes;
+    if (const cudaError_t error = launch(kernel, {blocks, block, kRowsAhead * row_bytes, 0, kCarveout}, gpu, args)) {
       return error;
     }
-    return launch(sum_rows_kernel<T>, {ceil_div<int64_t>(shape.columns, 32), dim3(32, kSumRows)}, gpu,
-                  static_cast<T*>(gradients.weight), gradients.scratch, blocks, shape.columns);
+    using Sums = Vector<T, V::kSize == 1 ? 1 : 4>;
+    const int64_t sums = shape.columns / Sums::kSize;
+    return launch(sum_rows_kernel<Sums>, {ceil_div<int64_t>(sums, kSumLanes), dim3(kSumLanes, kSumRows)}, gpu,
+                  static_cast<Sums*>(gradients.weight), reinterpret_cast<FloatsOf<Sums>*>(gradients.scratch), blocks,
+                  sums);
   };
   const Rows weight_row = {const_cast<void*>(weight), 0};
   return dispatch_vector(shape, {gradients.out, gradients.residual, gradients.x, x, weight_row}, launch_with);

@@ -59,6 +59,7 @@ def force_tiling():
 def test_every_tiling(mode, tile, force_tiling):
     """The shapes give a block many tiles or one, fewer k-tiles than stages or more, and partial tiles on each side."""
     shapes = [(5, 333, 3344), (41, 1000, 1424), (100, 544, 2560), (2100, 4032, 144), (1100, 5001, 1536)]
+    shapes += [(2900, 6008, 256), (390, 264, 1280)]
     calls = [gemm_call(mode, *shape, bias=False, **EXACT) for shape in shapes]
     for call in calls[1::2]:
         call.arguments["bias"] = powers_of_two(call.arguments["b"].shape[1]).half()
@@ -67,9 +68,10 @@ def test_every_tiling(mode, tile, force_tiling):
     elif "fp8" in mode:
         calls.append(batched_call(5, 150, 328, 1040, fast_accum="fast" in mode, **EXACT))
     expected = [call.require_support().expected()[0] for call in calls]
-    # Each triple is whether b is multicast, the splits of k, and the blocks on an SM.
+    # Each tuple is whether b is multicast, the splits of k, the blocks on an SM, and whether to ping-pong if possible.
     most_blocks = 2 if tile[0] == 64 else 1
-    for uses in ((0, 1, 1), (0, 1, most_blocks), (1, 1, most_blocks), (0, 2, 1), (0, 3, most_blocks), (0, 8, 1)):
+    unsplit = [(0, 1, 1, 0), (0, 1, most_blocks, 1), (1, 1, most_blocks, 0), (1, 1, 1, 1)]
+    for uses in (*unsplit, (0, 2, 1, 0), (0, 3, most_blocks, 0), (0, 8, 1, 0)):
         force_tiling([*tile, *uses])
         for call, want in zip(calls, expected, strict=True):
             assert torch.equal(with_poisoned_outputs(call.run)[0], want), f"{uses} fails on {call.op} {want.shape}."

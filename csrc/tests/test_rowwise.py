@@ -101,6 +101,15 @@ def test_extreme_values(dtype):
 
 
 @smoke
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gelu_of_every_16_bit_number(dtype):
+    """These types use a polynomial, which must hold outside the range that it was fitted on too."""
+    gate = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cuda").view(dtype)
+    gate = gate[gate.isfinite()]
+    Call("gelu_and_mul", torch.cat([gate, torch.ones_like(gate)])).check()
+
+
+@smoke
 @pytest.mark.parametrize("op", ["rmsnorm", "gemma_rmsnorm", "rmsnorm_quant_fp8"])
 def test_eps_is_used(op):
     Call(op, randn(4, 64) * 0.01, randn(64), eps=0.5).check()

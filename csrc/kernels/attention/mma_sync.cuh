@@ -144,13 +144,15 @@ __global__ void __launch_bounds__(kMmaThreads, 1) mma_kernel(const __grid_consta
     update_row_sums(row_sums, rescale, probs);
     accumulate_pv(acc, rescale, probs, values);
   }
-  epilogue(params, tile, query, acc, row_sums, softmax);
+  epilogue(params, tile, query, acc, row_sums, softmax, Traits::kQuantized ? params.value_scales(tile) : nullptr);
 }
 
 template <typename Traits>
 cudaError_t launch_mma(Traits, const Attention& attention, const Allocate& allocate, Gpu gpu) {
-  Params params(attention, kBlock);
-  if (const cudaError_t error = prepare<Traits>(&params, true, allocate, gpu)) return error;
+  Params params(attention, kBlock, Traits::kValueBytes);
+  const cudaError_t error =
+      Traits::kQuantized ? quantize(&params, Traits::kValueFormat, allocate, gpu) : list_blocks(&params, allocate, gpu);
+  if (error) return error;
   return launch(mma_kernel<Traits>,
                 {params.tiles, kMmaThreads, Traits::KeyLayout::kBytes + Traits::ValueLayout::kBytes}, gpu, params);
 }

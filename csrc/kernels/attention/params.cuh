@@ -15,6 +15,12 @@ constexpr float kLog2E = 1.44269504f;
 // form a group that shares a scale, so a thread needs only one key scale for each block.
 constexpr int kKeyGroups = 4;
 
+// The accumulator layout also gives each thread two adjacent columns of the result out of every 8. The quantized values
+// store their channels in an order that turns those into 8 adjacent channels out of every 32, which take one store.
+__device__ inline int value_row_of_channel(unsigned channel) {
+  return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
+}
+
 // The quantized inputs, ordered by batch, head and block. Each block already has its shared-memory layout.
 // Hopper's kernel quantizes the queries itself, so it has neither `q` nor `query_scales`.
 struct QuantizedBlocks {
@@ -48,16 +54,17 @@ struct Params : Attention {
   QuantizedBlocks quantized;
   BlockLists block_lists;
 
-  Params(const Attention& attention, int tile_queries)
+  // `element_bytes` is the size of the keys' and values' elements as the attention kernel reads them.
+  Params(const Attention& attention, int tile_queries, int element_bytes = 2)
       : Attention(attention), tile_queries(tile_queries), tile_counter(), quantized(), block_lists() {
     query_blocks = blocks_per_batch(attention, queries, kBlock);
     key_blocks = blocks_per_batch(attention, keys, kBlock);
     tiles_per_head = blocks_per_batch(attention, queries, tile_queries);
     tiles = batches * heads * tiles_per_head;
     constexpr int64_t kL2BudgetBytes = 16 << 20;
-    // A key and its value take 4 * head_size bytes in 16 bits, and grouped query heads share them.
-    const int64_t heads_in_l2 =
-        std::max<int64_t>(kL2BudgetBytes / (int64_t{4} * head_size * keys), 1) * (heads / key_heads);
+    // Grouped query heads share their keys and values.
+    const int64_t head_bytes = int64_t{2} * element_bytes * head_size * keys;
+    const int64_t heads_in_l2 = std::max<int64_t>(kL2BudgetBytes / head_bytes, 1) * (heads / key_heads);
     heads_per_section = std::min<int64_t>(heads_in_l2, batches * heads);
   }
 
@@ -75,19 +82,25 @@ struct Params : Attention {
     return sequence.index * key_heads + key_head;
   }
 
+  __device__ const float* value_scales(const WorkTile& tile) const {
+    return quantized.value_scales + sequence_head(tile.sequence, key_head(tile.head)) * head_size;
+  }
+
   __device__ const BlockListHeader* block_list(const WorkTile& tile) const {
     return block_lists.at(tile.sequence.batch, tile.head, tile.sequence.first_query_block() + tile.query_block);
   }
 
-  // Returns the work tile with this index. A section starts with its last queries, because under a causal mask they
-  // take longest and would otherwise delay the end of the kernel.
+  // Returns the work tile with this index. Under a causal mask the last queries take longest, and would delay the end
+  // of the kernel. So a section starts with them, and a section with fewer heads comes first, where it is too short to
+  // even the thread blocks out. Counting from the end does both.
   template <typename Traits, int kTileQueries>
   __device__ WorkTile tile_at(int index) const {
-    const int first_head = index / (heads_per_section * tiles_per_head) * heads_per_section;
-    const int index_in_section = index % (heads_per_section * tiles_per_head);
-    const int section_heads = min(heads_per_section, batches * heads - first_head);
-    const int batch_head = first_head + index_in_section % section_heads;
-    const int block = tiles_per_head - 1 - index_in_section / section_heads;
+    const unsigned from_end = tiles - 1 - index;
+    const unsigned later_heads = from_end / (heads_per_section * tiles_per_head) * heads_per_section;
+    const unsigned index_in_section = from_end - later_heads * tiles_per_head;
+    const unsigned section_heads = min(heads_per_section, batches * heads - later_heads);
+    const int batch_head = batches * heads - 1 - later_heads - index_in_section % section_heads;
+    const int block = index_in_section / section_heads;
     const Sequence sequence = sequence_of_block(*this, query_starts, batch_head / heads, block, kTileQueries);
     WorkTile tile = {sequence, batch_head % heads, block - sequence.first_query_block(kTileQueries), 0};
     if constexpr (Traits::kQuantized) {
@@ -123,12 +136,12 @@ struct QueryScale {
   }
 };
 
-// Launches the preprocessing kernels of quantized attention, and sets the scratch pointers in `params`.
-cudaError_t quantize(Params* params, Format values, bool with_queries, const Allocate& allocate, Gpu gpu);
+// These two quantize the inputs, and set the scratch pointers in `params`. The second is Hopper's, and leaves the
+// queries to the attention kernel.
+cudaError_t quantize(Params* params, Format values, const Allocate& allocate, Gpu gpu);
+cudaError_t quantize_in_clusters(Params* params, const Allocate& allocate, Gpu gpu);
 
-template <typename Traits>
-cudaError_t prepare(Params* params, bool with_queries, const Allocate& allocate, Gpu gpu) {
-  if (Traits::kQuantized) return quantize(params, Traits::kValueFormat, with_queries, allocate, gpu);
+inline cudaError_t list_blocks(Params* params, const Allocate& allocate, Gpu gpu) {
   return build_block_lists(&params->block_lists, &params->tile_counter, *params, false, allocate, gpu);
 }
 

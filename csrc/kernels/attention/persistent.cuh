@@ -3,7 +3,7 @@
 // warpgroup computes 64 queries.
 //
 // The Mainloop class is the kernel's shared storage. It supplies kConsumerWarpgroups, TensorMaps, init(), produce() and
-// consume().
+// consume(). All threads call init().
 #pragma once
 
 #include "kernels/attention/prologue_epilogue.cuh"
@@ -15,7 +15,7 @@ namespace kbuild_kernels::attention {
 template <int kStages>
 __device__ void consumer_release(Pipeline<kStages>& pipeline, PipelineState<kStages> state) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) pipeline.empty[state.stage].arrive();
+  if (elect_one()) pipeline.empty[state.stage].arrive();
 }
 
 // Loads a tile of 16-bit tokens, one panel of 64 columns at a time.
@@ -33,6 +33,8 @@ __device__ void tma_load_tokens(uint8_t* dst, const CUtensorMap& map, int batch,
 // may make it wait for the tile's queries.
 template <int kStages>
 struct TileScheduler : Pipeline<kStages> {
+  static constexpr int kNoMoreTiles = -1;  // This is the number of key blocks in the entry after the last tile.
+
   WorkTile tiles[kStages];
 
   // Runs in the producer. Tiles differ in length, so an atomic counter gives each to the first thread block that is
@@ -47,7 +49,7 @@ struct TileScheduler : Pipeline<kStages> {
       this->producer_acquire(state);
       tiles[state.stage] = tile;
       if (tile.num_key_blocks > 0) {
-        produce(tile, this->full[state.stage]);
+        produce(tile, state.stage);
       } else {
         this->full[state.stage].arrive();
       }
@@ -69,9 +71,6 @@ struct TileScheduler : Pipeline<kStages> {
       consume(tile, state);
     }
   }
-
- private:
-  static constexpr int kNoMoreTiles = -1;
 };
 
 // setmaxnreg works on whole warpgroups, so the single producer thread gets a warpgroup of its own.
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kPersistentThreads<Mainloop>, 1)
   extern __shared__ __align__(1024) uint8_t smem[];
   Mainloop& mainloop = pinned_shared_storage<Mainloop>(smem);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x == 0) mainloop.init(maps);
+  mainloop.init(maps);
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -113,8 +112,9 @@ inline cudaError_t make_sequence_map(CUtensorMap* map, const Attention& problem,
 template <typename Traits, typename Mainloop>
 cudaError_t launch_persistent(const Attention& attention, const Allocate& allocate, Gpu gpu,
                               const typename Mainloop::TensorMaps& maps) {
-  Params params(attention, 64 * Mainloop::kConsumerWarpgroups);
-  if (const cudaError_t error = prepare<Traits>(&params, false, allocate, gpu)) return error;
+  Params params(attention, 64 * Mainloop::kConsumerWarpgroups, Traits::kValueBytes);
+  const auto prepare = Traits::kQuantized ? quantize_in_clusters : list_blocks;
+  if (const cudaError_t error = prepare(&params, allocate, gpu)) return error;
   const LaunchConfig config = {std::min(params.tiles, gpu.multiprocessors), kPersistentThreads<Mainloop>,
                                sizeof(Mainloop)};
   return launch(wgmma_kernel<Mainloop>, config, gpu, params, maps);

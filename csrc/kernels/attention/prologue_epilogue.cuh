@@ -52,38 +52,57 @@ __device__ void store_row(uint16_t* row, bool in_bounds, Pair pair) {
   }
 }
 
-// Divides the accumulators by the softmax denominators, undoes the quantization of V, and stores two rows.
+// Undoes the quantization of V, and stores two rows whose channels are in the order of `value_row_of_channel`.
+template <typename T, int kCount>
+__device__ void store_quantized_rows(uint16_t* const (&rows)[2], const bool (&in_bounds)[2], const float (&acc)[kCount],
+                                     PerRow factors, const float* value_scales) {
+#pragma unroll
+  for (int group = 0; group < kCount / 16; ++group) {
+    const int vector = 4 * group + threadIdx.x % 4;
+    Vector<float, 8> scales = {};
+    if (value_scales) scales = reinterpret_cast<const Vector<float, 8>*>(value_scales)[vector];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto results = make_vector<Vector<T, 8>>(
+          [&](int i) { return acc[16 * group + i / 2 * 4 + 2 * r + i % 2] * factors[r] * scales.get(i); });
+      if (in_bounds[r]) reinterpret_cast<uint4*>(rows[r])[vector] = reinterpret_cast<const uint4&>(results);
+    }
+  }
+}
+
+// Divides the accumulators by the softmax denominators, and stores two rows. Only quantized attention has
+// `value_scales`, and only for a tile that has keys.
 template <typename Traits>
 __device__ void epilogue(const Params& params, const WorkTile& tile, int query,
-                         const float (&acc)[Traits::kHeadSize / 2], PerRow row_sums, const Softmax<Traits>& softmax) {
-  const int lane = threadIdx.x % 4;
-  const bool bfloat16 = Traits::kQuantized ? params.bfloat16 : Traits::kValueFormat == Format::kBFloat16;
-  float2 scales[Traits::kHeadSize / 8];
-#pragma unroll
-  for (int j = 0; j < Traits::kHeadSize / 8; ++j) {
-    const float* channels = params.quantized.value_scales +
-                            params.sequence_head(tile.sequence, params.key_head(tile.head)) * Traits::kHeadSize;
-    // A sequence with no keys has no scales.
-    scales[j] = Traits::kQuantized && tile.num_key_blocks ? reinterpret_cast<const float2*>(channels)[4 * j + lane]
-                                                          : float2{1, 1};
-  }
+                         const float (&acc)[Traits::kHeadSize / 2], PerRow row_sums, const Softmax<Traits>& softmax,
+                         const float* value_scales = nullptr) {
+  uint16_t* const first_row = token_ptr(params.out, tile.sequence.batch, tile.head, tile.sequence.first_query + query);
+  uint16_t* const rows[2] = {first_row, first_row + 8 * params.out.token_stride};
+  const bool in_bounds[2] = {query < tile.sequence.queries, query + 8 < tile.sequence.queries};
+  PerRow factors;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const bool in_bounds = query + 8 * r < tile.sequence.queries;
     // The sum is 0 only for a query that sees no key.
-    const float factor = row_sums[r] == 0 ? 0 : reciprocal(row_sums[r]);
-    if (params.lse && in_bounds && lane == 0) {
+    factors[r] = row_sums[r] == 0 ? 0 : reciprocal(row_sums[r]);
+    if (params.lse && in_bounds[r] && threadIdx.x % 4 == 0) {
       float& lse = params.lse[query_index(params, tile.sequence, tile.head, query + 8 * r)];
-      // The quantization kernel has left there what subtracting the mean key took from the scores.
+      // The quantization of the queries has left there what subtracting the mean key took from the scores.
       const float shift = Traits::kQuantized && row_sums[r] != 0 ? lse : 0;
       lse = shift + softmax.log_sum_exp(r, row_sums[r]);
     }
-    auto pair = [&](int j) {
-      const float* elements = acc + 4 * j + 2 * r;
-      return round_to_pair(elements[0] * factor * scales[j].x, elements[1] * factor * scales[j].y, bfloat16);
-    };
-    uint16_t* out = token_ptr(params.out, tile.sequence.batch, tile.head, tile.sequence.first_query + query + 8 * r);
-    store_row<Traits::kHeadSize>(out, in_bounds, pair);
+  }
+  if constexpr (Traits::kQuantized) {
+    if (params.bfloat16) return store_quantized_rows<__nv_bfloat16>(rows, in_bounds, acc, factors, value_scales);
+    store_quantized_rows<__half>(rows, in_bounds, acc, factors, value_scales);
+  } else {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      store_row<Traits::kHeadSize>(rows[r], in_bounds[r], [&](int j) {
+        const float* elements = acc + 4 * j + 2 * r;
+        return round_to_pair(elements[0] * factors[r], elements[1] * factors[r],
+                             Traits::kValueFormat == Format::kBFloat16);
+      });
+    }
   }
 }
 

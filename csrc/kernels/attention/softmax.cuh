@@ -20,21 +20,18 @@ struct PerRow {
   __device__ float for_element(int element) const { return values[element / 2 % 2]; }
 };
 
-// Four threads share two rows. A per-row value that is the same in all four takes one register instead of two if each
-// thread keeps it only for the row that this function returns.
-__device__ inline int owned_row() { return threadIdx.x % 2; }
-
-__device__ inline float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 __device__ inline int max3(int a, int b, int c) { return __vimax3_s32(a, b, c); }
 __device__ inline float max3(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
 
 template <typename Traits>
 class Softmax {
  public:
+  __device__ explicit Softmax(unsigned thread = threadIdx.x) : owned_row_(thread % 2) {}
+
+  // Four threads share two rows. A per-row value that is the same in all four takes one register instead of two if each
+  // thread keeps it only for the row that this function returns.
+  __device__ int owned_row() const { return owned_row_; }
+
   // Takes in a new block, whose scores are `raw_scores` times `scale`. Returns the factor by which the caller must
   // rescale the accumulators and row sums of the earlier blocks.
   template <typename Score>
@@ -99,6 +96,7 @@ class Softmax {
   static constexpr float kLog2MaxProbability = 8.807f;
   static constexpr float kNegligibleGap = 32;
 
+  bool owned_row_;
   float running_max_ = -FLT_MAX;        // The largest score so far in `owned_row()`.
   PerRow base_ = {-FLT_MAX, -FLT_MAX};  // The score whose probability is 1.
 };

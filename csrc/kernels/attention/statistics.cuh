@@ -1,5 +1,5 @@
-// The first preprocessing pass of quantized attention, which computes the mean of the keys and the amax of the values
-// for each channel.
+// The first preprocessing pass of quantized attention on GPUs other than Hopper. It computes the mean of the keys and
+// the amax of the values for each channel.
 #pragma once
 
 #include "kernels/attention/checks.cuh"

@@ -37,6 +37,7 @@ class Mainloop {
   using TensorMaps = QkvTensorMaps;
 
   __device__ void init(const TensorMaps& maps) {
+    if (threadIdx.x > 0) return;
     prefetch_tensor_map(maps.q);
     prefetch_tensor_map(maps.k);
     prefetch_tensor_map(maps.v);
@@ -47,10 +48,10 @@ class Mainloop {
 
   __device__ void produce(const Params& params, const TensorMaps& maps) {
     PipelineState<kStages> state;
-    scheduler_.template schedule<Traits, kBlock>(params, [&](const WorkTile& tile, Barrier& query_barrier) {
+    scheduler_.template schedule<Traits, kBlock>(params, [&](const WorkTile& tile, int tile_stage) {
       const Sequence& sequence = tile.sequence;
       tma_load_tokens<Layout>(q_, maps.q, sequence.batch, tile.head, sequence.first_query + tile.query_block * kBlock,
-                              query_barrier);
+                              scheduler_.full[tile_stage]);
       BlockCursor cursor(params.block_list(tile));
       const int head = params.key_head(tile.head);
 #pragma unroll 1

@@ -41,13 +41,14 @@ class Mainloop {
   using TensorMaps = CUtensorMap;  // Only q needs one, because the quantized blocks are contiguous.
 
   __device__ void init(const CUtensorMap& q_map) {
+    if (const unsigned i = threadIdx.x; i < kStages * kOnesBytes / 16) {
+      const uint4 ones = {Traits::kOnes, Traits::kOnes, Traits::kOnes, Traits::kOnes};
+      reinterpret_cast<uint4*>(v_[i % kStages] + ValueLayout::kBytes)[i / kStages] = ones;
+      fence_async_proxy();
+    }
+    if (threadIdx.x != 128 * kConsumerWarpgroups) return;
     prefetch_tensor_map(q_map);
     queries_.init();
-    const uint4 ones = {Traits::kOnes, Traits::kOnes, Traits::kOnes, Traits::kOnes};
-#pragma unroll 1
-    for (int i = 0; i < kStages * kOnesBytes / 16; ++i) {
-      reinterpret_cast<uint4*>(v_[i % kStages] + ValueLayout::kBytes)[i / kStages] = ones;
-    }
     stagger_.init();
     scheduler_.init(1, 4 * kConsumerWarpgroups);
     kv_pipeline_.init(1, 4 * kConsumerWarpgroups);
@@ -56,9 +57,11 @@ class Mainloop {
   __device__ void produce(const Params& params, const CUtensorMap& q_map) {
     PipelineState<1> query_state;
     PipelineState<kStages> state;
-    scheduler_.template schedule<Traits, kTileQueries>(params, [&](const WorkTile& tile, Barrier& tile_barrier) {
-      tile_barrier.arrive();
+    scheduler_.template schedule<Traits, kTileQueries>(params, [&](const WorkTile& tile, int tile_stage) {
       queries_.load(q_map, tile, query_state);
+      Barrier& tile_barrier = scheduler_.full[tile_stage];
+      tile_barrier.arrive_and_expect_tx(sizeof value_scales_[0]);
+      bulk_load(value_scales_[tile_stage], params.value_scales(tile), sizeof value_scales_[0], tile_barrier);
       int64_t block = params.first_key_block(tile.sequence, params.key_head(tile.head)) + tile.num_key_blocks - 1;
 #pragma unroll 1
       for (int step = 0; step < tile.num_key_blocks; ++step) {
@@ -77,53 +80,26 @@ class Mainloop {
 
   __device__ void consume(const Params& params, int warp) {
     PipelineState<kStages> state;
-    scheduler_.for_each_tile([&](const WorkTile& tile, PipelineState<2> tile_state) {
-      // This warpgroup may lie past the last query, or need fewer key blocks than the others under a causal mask. It
-      // must still release the stages that it skips.
-      const int warpgroup_query = tile.query_block * kTileQueries + warp / 4 * 64;
-      const int last_query = min(warpgroup_query + 64, tile.sequence.queries) - 1;
-      const Visibility visibility(params, tile.sequence);
-      const int count = __shfl_sync(~0u, warpgroup_query <= last_query ? visibility.key_blocks(last_query) : 0, 0);
-      const int whole_blocks = __shfl_sync(~0u, visibility.end_key(warpgroup_query) / kBlock, 0);
-      if (tile.num_key_blocks) queries_.quantize(params, tile, warp, count > 0);
-#pragma unroll 1
-      for (int step = count; step < tile.num_key_blocks; ++step) {
-        kv_pipeline_.consumer_wait(state);
-        if (kStaggered) {
-          stagger_.wait(warp, state.stage);
-          stagger_.signal_next(warp);
-        }
-        consumer_release(kv_pipeline_, state);
-        state.advance();
-      }
-
-      RunningState running;
-      int raw_scores[kScoresPerThread];
-      auto masked_step = [&](int block) {
-        const PerRow scale = compute_qk(raw_scores, warp, state);
-        const WorkTile& stored_tile = scheduler_.tiles[tile_state.stage];
-        float scores[kScoresPerThread];
-        mask_scores(scores, raw_scores, scale, Visibility(params, stored_tile.sequence), block,
-                    first_query(params, stored_tile, warp));
-        softmax_and_pv(running, scores, {1, 1}, warp, state);
-      };
-      // Only the first two blocks can reach past the last key or across the causal diagonal. As a loop, these two steps
-      // would cost the mainloop a register that it does not have.
-      int block = count - 1;
-      if (block >= 0) masked_step(block--);
-      if (block >= whole_blocks) masked_step(block--);
-#pragma unroll 1
-      for (; block >= 0; --block) {
-        const PerRow scale = compute_qk(raw_scores, warp, state);
-        softmax_and_pv(running, raw_scores, scale, warp, state);
-      }
-
-      // The mainloop has no registers to spare for the tile, so it is read again.
-      const WorkTile reloaded_tile = scheduler_.tiles[tile_state.stage];
-      consumer_release(scheduler_, tile_state);
+    // This counts the tiles in one register, where a PipelineState would take two.
+    unsigned tiles_done = 0;
+    auto tile_state = [&](unsigned ahead) {
+      return PipelineState<2>{(tiles_done + ahead) % 2, (tiles_done + ahead) / 2 % 2};
+    };
+    KeyBlocks blocks = prepare_tile(params, warp, tile_state(0));
+    for (; blocks.of_tile != scheduler_.kNoMoreTiles; tiles_done = __shfl_sync(~0u, tiles_done + 1, 0)) {
+      const WorkTile& tile = scheduler_.tiles[tile_state(0).stage];
+      // The shuffle makes the compiler keep the index. It would otherwise read it from a special register, which is
+      // slow, several times for each key block.
+      const unsigned thread = __shfl_sync(~0u, threadIdx.x, threadIdx.x);
+      RunningState running = {Softmax<Traits>(thread)};
+      attend(running, params, tile, blocks, warp, thread, state);
+      // The fence that follows the quantization would wait for the epilogue's stores, so the next tile comes first.
+      blocks = prepare_tile(params, warp, tile_state(1));
       const PerRow row_sums = {__shfl_sync(~0u, running.row_sum, 0, 4), __shfl_sync(~0u, running.row_sum, 1, 4)};
-      epilogue(params, reloaded_tile, first_query(params, reloaded_tile, warp), running.acc, row_sums, running.softmax);
-    });
+      epilogue(params, tile, first_query(params, tile, warp), running.acc, row_sums, running.softmax,
+               tile.num_key_blocks ? value_scales_[tile_state(0).stage] : nullptr);
+      consumer_release(scheduler_, tile_state(0));
+    }
   }
 
  private:
@@ -139,6 +115,8 @@ class Mainloop {
   // probabilities.
   static constexpr int kOnesBytes = 8 * kBlock;
 
+  static_assert(kStages * kOnesBytes / 16 <= 128 * kConsumerWarpgroups, "Each thread writes at most 16 of the ones.");
+
   // Exponentials limit the kernel, so this many quarters of the probabilities are approximated. Each quarter makes the
   // kernel about 4% faster, and adds 0.07 points to its error of 3.65%. The exact ones carry a NaN to the result.
   static constexpr int kApproximatedQuarters = 3;
@@ -153,8 +131,61 @@ class Mainloop {
     float row_sum = 0;  // The softmax denominator of `owned_row()`.
   };
 
+  // A warpgroup may lie past the last query, or need fewer key blocks than the others under a causal mask.
+  struct KeyBlocks {
+    int of_tile;
+    int needed;
+    int unmasked;  // All of the warpgroup's queries see all the keys of this many blocks.
+  };
+
+  // Waits for a tile, and quantizes its queries.
+  __device__ KeyBlocks prepare_tile(const Params& params, int warp, PipelineState<2> tile_state) {
+    scheduler_.consumer_wait(tile_state);
+    const WorkTile& tile = scheduler_.tiles[tile_state.stage];
+    const int warpgroup_query = tile.query_block * kTileQueries + warp / 4 * 64;
+    const int last_query = min(warpgroup_query + 64, tile.sequence.queries) - 1;
+    const Visibility visibility(params, tile.sequence);
+    // The shuffles tell the compiler that the counts are warp-uniform.
+    const KeyBlocks blocks = {
+        __shfl_sync(~0u, tile.num_key_blocks, 0),
+        __shfl_sync(~0u, warpgroup_query <= last_query ? visibility.key_blocks(last_query) : 0, 0),
+        __shfl_sync(~0u, visibility.end_key(warpgroup_query) / kBlock, 0)};
+    if (blocks.of_tile > 0) queries_.quantize(params, tile, warp, blocks.needed > 0);
+    return blocks;
+  }
+
+  // Takes a tile's key blocks, from the last downwards.
+  __device__ void attend(RunningState& running, const Params& params, const WorkTile& tile, KeyBlocks blocks, int warp,
+                         unsigned thread, PipelineState<kStages>& state) {
+    int block = blocks.of_tile - 1;
+#pragma unroll 1
+    for (; block >= blocks.needed; --block) {
+      kv_pipeline_.consumer_wait(state);
+      if (kStaggered) {
+        stagger_.wait(warp, state.stage);
+        stagger_.signal_next(warp);
+      }
+      consumer_release(kv_pipeline_, state);
+      state.advance();
+    }
+    int raw_scores[kScoresPerThread];
+#pragma unroll 1
+    for (; block >= blocks.unmasked; --block) {
+      const PerRow scale = compute_qk(raw_scores, warp, thread, state);
+      float scores[kScoresPerThread];
+      mask_scores(scores, raw_scores, scale, Visibility(params, tile.sequence), block, first_query(params, tile, warp));
+      softmax_and_pv(running, scores, {1, 1}, warp, state);
+    }
+#pragma unroll 1
+    for (; block >= 0; --block) {
+      const PerRow scale = compute_qk(raw_scores, warp, thread, state);
+      softmax_and_pv(running, raw_scores, scale, warp, state);
+    }
+  }
+
   // Computes Q @ K.T in INT8, and returns the scale that turns the integer results into scores.
-  __device__ PerRow compute_qk(int (&raw_scores)[kScoresPerThread], int warp, PipelineState<kStages> state) {
+  __device__ PerRow compute_qk(int (&raw_scores)[kScoresPerThread], int warp, unsigned thread,
+                               PipelineState<kStages> state) {
     const uint64_t queries = queries_.descriptor(warp);
     const uint64_t keys = make_smem_desc<Traits::kHeadSize>(k_[state.stage]);
     kv_pipeline_.consumer_wait(state);
@@ -164,9 +195,9 @@ class Mainloop {
       wgmma(raw_scores, queries + i * kDescriptorSliceStep, keys + i * kDescriptorSliceStep, i);
     }
     wgmma_commit();
+    const float key_scale = key_scales_[state.stage][thread % 4];
+    const PerRow scale = queries_.scales(thread);
     if (kStaggered) stagger_.wait(warp, state.stage);
-    const float key_scale = key_scales_[state.stage][threadIdx.x % 4];
-    const PerRow scale = queries_.scales(warp);
     wgmma_wait_for(raw_scores);
     return {scale[0] * key_scale, scale[1] * key_scale};
   }
@@ -185,10 +216,10 @@ class Mainloop {
       if (word / 2 % 4 < kApproximatedQuarters) probs.approximate(word, running.softmax, raw_scores, scale);
     }
     if (kStaggered) {
-      // These words cover most of one row, so they are ready about a third of the way through an iteration.
+      // These words are ready soon after the row maxima.
       uint32_t dependency = 0;
 #pragma unroll
-      for (int i = 0; i < 6; ++i) dependency |= probs.words[2 * i + 1];
+      for (int i = 0; i < 2; ++i) dependency |= probs.words[2 * i + 1];
       stagger_.signal_next(warp, dependency);
     }
 
@@ -203,8 +234,8 @@ class Mainloop {
     wgmma_wait_for(partial);
     consumer_release(kv_pipeline_, state);
     state.advance();
-    running.row_sum = owned_row() ? fmaf(running.row_sum, rescale[1], partial[kAccumulators + 2])
-                                  : fmaf(running.row_sum, rescale[0], partial[kAccumulators]);
+    running.row_sum = running.softmax.owned_row() ? fmaf(running.row_sum, rescale[1], partial[kAccumulators + 2])
+                                                  : fmaf(running.row_sum, rescale[0], partial[kAccumulators]);
 #pragma unroll
     for (int i = 0; i < kAccumulators; ++i) running.acc[i] = fmaf(running.acc[i], rescale.for_element(i), partial[i]);
   }
@@ -213,6 +244,7 @@ class Mainloop {
   uint8_t k_[kStages][KeyLayout::kBytes];
   uint8_t v_[kStages][ValueLayout::kBytes + kOnesBytes];
   float key_scales_[kStages][kKeyGroups];
+  alignas(16) float value_scales_[2][Traits::kHeadSize];  // Each belongs to a stage of the scheduler.
   TileScheduler<2> scheduler_;
   Pipeline<kStages> kv_pipeline_;
   SoftmaxStagger<kConsumerWarpgroups> stagger_;
@@ -245,15 +277,15 @@ float estimate_microseconds(const Attention& problem, TileCosts costs, Gpu gpu) 
   return waves * (costs.fixed + std::ceil(keys / kBlock) * costs.per_key_block);
 }
 
-// Quantizing takes two more kernels, and passes over the keys and values that short sequences do not repay.
+// Quantizing takes another kernel, and a pass over the keys and values that short sequences do not repay.
 bool quantization_pays(const Attention& problem, Gpu gpu) {
   const bool small_head = problem.head_size == 64;
-  const TileCosts exact = small_head ? TileCosts{128, 1.8f, 1.15f} : TileCosts{128, 2.4f, 1.52f};
-  const TileCosts quantized = small_head ? TileCosts{256, 4.5f, 1.5f} : TileCosts{192, 4.8f, 1.27f};
-  // The passes read each key and value twice in 16 bits and write it once in 8, at about 4 TB/s.
-  const float bytes = 10.f * problem.batches * problem.key_heads * problem.keys * problem.head_size;
-  const float passes = 9 + bytes / 4e6f;
-  return passes + estimate_microseconds(problem, quantized, gpu) < estimate_microseconds(problem, exact, gpu);
+  const TileCosts exact = small_head ? TileCosts{128, 1.8f, 1.15f} : TileCosts{128, 1.5f, 1.57f};
+  const TileCosts quantized = small_head ? TileCosts{256, 1.5f, 1.5f} : TileCosts{192, 2.2f, 1.38f};
+  // The pass reads each key and value in 16 bits and writes it in 8, at about 3.5 TB/s.
+  const float bytes = 6.f * problem.batches * problem.key_heads * problem.keys * problem.head_size;
+  const float pass = 4 + bytes / 3.5e6f;
+  return pass + estimate_microseconds(problem, quantized, gpu) < estimate_microseconds(problem, exact, gpu);
 }
 
 }  // namespace

@@ -52,10 +52,7 @@ class alignas(1024) QuantizedQueries {
     return make_smem_desc<Traits::kHeadSize>(quantized_ + warp / 4 * 64 * Traits::kHeadSize);
   }
 
-  __device__ PerRow scales(int warp) const {
-    const float* first = scales_ + warp * 16 + threadIdx.x % 32 / 4;
-    return {first[0], first[8]};
-  }
+  __device__ PerRow scales(unsigned thread) const { return scales_[thread / 4]; }
 
  private:
   template <typename T>
@@ -78,7 +75,7 @@ class alignas(1024) QuantizedQueries {
       uint8_t* dst = quantized_ + QuantizedLayout::offset(row, half * kVectors / 2 + i);
       store_quantized<Int8>(dst, vectors[i], scale.to_integers);
     }
-    if (half == 0) scales_[row] = scale.of_scores;
+    if (half == 0) scales_[warp * 8 + row % 8][row % 16 / 8] = scale.of_scores;
     if (!params.lse) return;
 
     // Subtracting the mean key shifts all scores of a query by the same amount. This writes that shift to the
@@ -102,7 +99,7 @@ class alignas(1024) QuantizedQueries {
 
   uint8_t loaded_[LoadedLayout::kBytes];
   uint8_t quantized_[QuantizedLayout::kBytes];
-  float scales_[kQueries];
+  alignas(8) PerRow scales_[kQueries / 2];
   uint32_t phases_[kWarps];  // The mainloop has no register to spare for each warp's phase.
   Pipeline<1> pipeline_;
 };

@@ -15,6 +15,9 @@ enum class GemmMode {
   kFp4,
 };
 
+// These modes add each k-tile's partial result to a separate float32 accumulator.
+constexpr bool promotes_to_fp32(GemmMode mode) { return mode == GemmMode::kFp8 || mode == GemmMode::kFp8Blockwise; }
+
 // Every mainloop advances along k by one k-tile of this many bytes. It is also the side of a blockwise scale's block.
 constexpr int kTileK = 128;
 

@@ -13,9 +13,8 @@ namespace kbuild_kernels {
 template <GemmMode kMode>
 using AccumulatorOf = std::conditional_t<kMode == GemmMode::kInt8, int, float>;
 
-// These modes add each k-tile's partial result to a separate float32 accumulator.
 template <GemmMode kMode>
-constexpr bool kPromotesToFp32 = kMode == GemmMode::kFp8 || kMode == GemmMode::kFp8Blockwise;
+constexpr bool kPromotesToFp32 = promotes_to_fp32(kMode);
 
 // A slice is the 32 bytes along k that one MMA instruction takes from each row.
 constexpr int kSlices = kTileK / 32;
@@ -50,6 +49,10 @@ class TileScheduler {
 
   // For a grouped product this is an upper bound, because the host does not know the group sizes.
   __host__ __device__ int count() const { return count_; }
+
+  __device__ bool has_tile(const Gemm& gemm, unsigned tile) const {
+    return tile < count_ && (!gemm.group_sizes || gemm.tile_rows[tile / tiles_n_].rows > 0);
+  }
 
   __device__ TilePosition at(const Gemm& gemm, unsigned tile) const {
     if (!gemm.group_sizes) {

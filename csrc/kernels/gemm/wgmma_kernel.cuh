@@ -1,6 +1,7 @@
 // The persistent, warp-specialized GEMM kernel for Hopper. A thread block has one or two consumer warpgroups
 // (wgmma_consumer.cuh), a warp that loads operands and one that loads scales (wgmma_producer.cuh), and two warps that
-// store the output (wgmma_store.cuh). wgmma_tiling.cpp chooses the tile and the use of clusters for each product.
+// store the output (wgmma_store.cuh). wgmma_tiling.cpp chooses the tile, the use of clusters and ping-pong for each
+// product.
 #pragma once
 
 #include <array>
@@ -20,13 +21,13 @@ __device__ void init_barriers(const KernelParams& params, SharedStorage<Traits>&
     shared.operand_pipeline.init_full(1);
     Barrier::fence_init();
   } else if (helper == 1) {
-    shared.operand_pipeline.init_empty(kConsumerWarps * (params.multicast ? 2 : 1));
+    shared.operand_pipeline.init_empty(Traits::kWarpsPerTile * (params.multicast ? 2 : 1));
     Barrier::fence_init();
   } else if (helper == 2) {
     shared.tile_pipeline.init(1, kConsumerWarps + 1 + Traits::kStoreWarps);
-    if (Traits::kStoreWarps) shared.output_pipeline.init(kConsumerWarps, Traits::kStoreWarps);
+    if (Traits::kStoreWarps) shared.output_pipeline.init(Traits::kWarpsPerTile, Traits::kStoreWarps);
   } else {
-    shared.epilogue_pipeline.init(32, kConsumerWarps);
+    shared.epilogue_pipeline.init(32, Traits::kWarpsPerTile);
     if constexpr (Traits::kBlockwise) shared.scales.pipeline.init(32, kConsumerWarps);
   }
 }
@@ -52,10 +53,11 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kHeight == 64 ? 2 : 
   OperandLoader<Traits> loader(role);
   if (helper < 0) {
     warm_parameters(params, warp);
+    if constexpr (Traits::kBlockwise) prefetch_first_scales(role);
   } else if (elect_one()) {
     if (helper == 1) prefetch_tensor_map(params.b);
     if (helper == 2) prefetch_tensor_map(params.a);
-    if (helper == 3 && Traits::kBlockwise && params.has_row_scale_map) prefetch_tensor_map(params.row_scales);
+    if (helper == 3 && params.last_a_rows < params.a_rows) prefetch_tensor_map(params.last_a);
     init_barriers(params, role.shared, helper);
     if (helper == 0) loader.start();
     if (helper == 3 && Traits::kStoreWarps && params.splits == 1 && has_aligned_output(params.gemm))
@@ -68,8 +70,7 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kHeight == 64 ? 2 : 
   }
   wait_for_previous_kernel();
   // The grid of a grouped product is sized for the most tiles that it could have.
-  if (params.gemm.group_sizes && __all_sync(~0u, params.scheduler.at(params.gemm, cluster_index()).end_row == 0))
-    return;
+  if (params.gemm.group_sizes && __all_sync(~0u, !params.scheduler.has_tile(params.gemm, cluster_index()))) return;
 
   // Each thread starts with 128 or 168 registers, and the consumers get those that the helper warps give up.
   constexpr int kHelperRegisters = Traits::kBlockwise ? 40 : 56;
@@ -108,14 +109,9 @@ inline cudaError_t make_tensor_maps(KernelParams* params, const Tiling& tiling) 
   cudaError_t error = make_tensor_map(&params->a, gemm.a.data, 1, gemm.k,
                                       {{gemm.m, gemm.a.stride}, {batches, gemm.a.group_stride}}, params->a_rows);
   if (error) return error;
-  // TMA needs dense rows, and each box must start on 16 bytes, which those of a split would not.
-  const Operand& a = gemm.a;
-  params->has_row_scale_map = gemm.mode == GemmMode::kFp8Blockwise && tiling.splits == 1 && a.scale_k_stride == 1 &&
-                              a.scale_stride >= ceil_div(gemm.k, kTileK) &&
-                              (reinterpret_cast<uintptr_t>(a.scales) | a.scale_stride * sizeof(float)) % 16 == 0;
-  if (params->has_row_scale_map) {
-    error = make_tensor_map(&params->row_scales, a.scales, sizeof(float), ceil_div(gemm.k, kTileK),
-                            {{gemm.m, a.scale_stride}}, params->a_rows, kScaleKTiles * sizeof(float));
+  if (params->last_a_rows < params->a_rows) {
+    error = make_tensor_map(&params->last_a, gemm.a.data, 1, gemm.k,
+                            {{gemm.m, gemm.a.stride}, {batches, gemm.a.group_stride}}, params->last_a_rows);
     if (error) return error;
   }
   error = make_tensor_map(&params->b, gemm.b.data, 1, gemm.k,
@@ -123,6 +119,15 @@ inline cudaError_t make_tensor_maps(KernelParams* params, const Tiling& tiling) 
   if (error || tiling.tile.height == 64 || tiling.splits > 1 || !has_aligned_output(gemm)) return error;
   return make_tensor_map(&params->out, gemm.out, 2, gemm.n, {{gemm.m, gemm.n}, {batches, int64_t{gemm.m} * gemm.n}},
                          kChunkSide);
+}
+
+// Returns how many of a row's blockwise scales one copy can take. The k-tiles of a split can start anywhere.
+inline int row_scales_per_copy(const Gemm& gemm, const Tiling& tiling) {
+  if (gemm.a.scale_k_stride != 1) return 1;
+  const int k_tiles = ceil_div(gemm.k, kTileK);
+  const int64_t offsets = reinterpret_cast<uintptr_t>(gemm.a.scales) / sizeof(float) | gemm.a.scale_stride |
+                          (k_tiles % tiling.splits ? 1 : k_tiles / tiling.splits);
+  return std::gcd<int64_t>(offsets, 4);
 }
 
 template <typename Traits>
@@ -138,6 +143,8 @@ cudaError_t launch_kernel(const Gemm& gemm, const Tiling& tiling, Gpu gpu) {
   // If all the tiles that read a part of b run at the same time, it need not push anything else out of L2.
   const int rows_per_group = gemm.group_sizes ? gemm.m / gemm.groups : gemm.m;
   params.b_cache_policy = rows_per_group <= 512 ? kEvictFirst : kEvictNormal;
+  params.last_a_rows = gemm.group_sizes ? params.a_rows : (gemm.m - 1) % Traits::kHeight + 1;
+  params.row_scales_per_copy = row_scales_per_copy(gemm, tiling);
 
   const int stage_bytes = Traits::a_bytes(params.a_rows) + Traits::kWidth * kTileK;
   // wgmma reads 64 rows of a, which can reach past the end of the last stage.
@@ -165,10 +172,18 @@ cudaError_t launch_kernel(const Gemm& gemm, const Tiling& tiling, Gpu gpu) {
   return launch(wgmma_kernel<Traits>, config, gpu, params);
 }
 
+template <GemmMode kMode, size_t kIndex>
+cudaError_t launch_tile_shape(const Gemm& gemm, const Tiling& tiling, Gpu gpu) {
+  constexpr TileShape kTile = kTileShapes[kIndex];
+  if constexpr (can_ping_pong(kMode, kTile)) {
+    if (tiling.ping_pong) return launch_kernel<KernelTraits<kMode, kTile.height, kTile.width, true>>(gemm, tiling, gpu);
+  }
+  return launch_kernel<KernelTraits<kMode, kTile.height, kTile.width, false>>(gemm, tiling, gpu);
+}
+
 template <GemmMode kMode, size_t... kIndices>
 cudaError_t launch_matching_kernel(const Gemm& gemm, const Tiling& tiling, Gpu gpu, std::index_sequence<kIndices...>) {
-  constexpr std::array kLaunchers = {
-      launch_kernel<KernelTraits<kMode, kTileShapes[kIndices].height, kTileShapes[kIndices].width>>...};
+  constexpr std::array kLaunchers = {launch_tile_shape<kMode, kIndices>...};
   for (size_t i = 0; i < kLaunchers.size(); ++i) {
     const bool matches = kTileShapes[i].height == tiling.tile.height && kTileShapes[i].width == tiling.tile.width;
     if (matches) return kLaunchers[i](gemm, tiling, gpu);

@@ -22,19 +22,16 @@ class OperandLoader : Role<Traits> {
     if (params.gemm.group_sizes) wait_for_previous_kernel();
     tile_ = work_tile(params.scheduler.at(params.gemm, cluster_index()));
     if (!params.gemm.group_sizes) wait_for_previous_kernel();
-    // A multicast has to wait until the other block has initialized its barriers.
-    early_k_tiles_ = !params.multicast && tile_.end_row ? min(tile_.k_tiles, kEarlyKTiles) : 0;
+    early_k_tiles_ = tile_.end_row ? min(tile_.k_tiles, kEarlyKTiles) : 0;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < early_k_tiles_; ++k_tile) load_k_tile(k_tile);
+    for (int k_tile = 0; k_tile < early_k_tiles_; ++k_tile) load_k_tile(k_tile, true);
   }
 
   __device__ void run() {
     PipelineState<kQueuedTiles> queue;
     WorkTile& tile = tile_;
     for (int index = cluster_index() + params.clusters;; index += params.clusters) {
-      const TilePosition next =
-          index < params.scheduler.count() ? params.scheduler.at(params.gemm, index) : TilePosition{};
-      tile.last = next.end_row == 0;
+      tile.last = !params.scheduler.has_tile(params.gemm, index);
       shared.tile_pipeline.producer_acquire(queue);
       shared.tiles[queue.stage] = tile;
       shared.tile_pipeline.full[queue.stage].arrive();
@@ -42,7 +39,7 @@ class OperandLoader : Role<Traits> {
 #pragma unroll 1
       for (int k_tile = early_k_tiles_; k_tile < tile.k_tiles; ++k_tile) {
         shared.operand_pipeline.producer_acquire(state_);
-        load_k_tile(k_tile);
+        load_k_tile(k_tile, false);
       }
       if (Traits::kChunksInStage && params.splits == 1) {
         shared.operand_pipeline.producer_acquire(state_);
@@ -50,7 +47,7 @@ class OperandLoader : Role<Traits> {
         state_.advance(params.stages);
       }
       if (tile.last) return;
-      tile = work_tile(next);
+      tile = work_tile(params.scheduler.at(params.gemm, index));
       early_k_tiles_ = 0;
     }
   }
@@ -61,13 +58,14 @@ class OperandLoader : Role<Traits> {
   // Returns this block's share of its cluster's tile.
   __device__ WorkTile work_tile(TilePosition position) const {
     const Gemm& gemm = params.gemm;
-    const unsigned rank = this->cluster_rank();
+    const unsigned rank = cluster_rank();
     const unsigned k_tiles = position.group < gemm.groups ? ceil_div(gemm.k, kTileK) : 0;
     WorkTile tile = {position, 0, int(k_tiles)};
     if (params.multicast) tile.row += rank * Traits::kHeight;
-    // TMA is much slower on a box that reaches past the edge of its tensor. The last tile in each direction is
-    // therefore moved back inside where it can be. It then overlaps its neighbor, and both store the same values there.
-    if (!gemm.group_sizes) tile.row = min(tile.row, gemm.m - params.a_rows);
+    // TMA is much slower on a box that reaches past the edge of its tensor. The last row of tiles therefore has a
+    // shorter box, and any other such tile is moved back inside where it can be. It then overlaps its neighbor, and
+    // both store the same values there.
+    if (!gemm.group_sizes) tile.row = min(tile.row, gemm.m - params.last_a_rows);
     const int alignment = Traits::kBlockwise ? Traits::kRunColumns : 8;
     if (gemm.n % alignment == 0 && gemm.n >= Traits::kWidth) tile.column = min(tile.column, gemm.n - Traits::kWidth);
     if (params.splits > 1) {
@@ -78,19 +76,27 @@ class OperandLoader : Role<Traits> {
     return tile;
   }
 
-  __device__ void load_k_tile(int index) {
+  __device__ void load_k_tile(int index, bool early) {
     const int k = (tile_.first_k_tile + index) * kTileK;
     Barrier& full = shared.operand_pipeline.full[state_.stage];
-    full.arrive_and_expect_tx((params.a_rows + Traits::kWidth) * kTileK);
-    if (params.multicast) {
-      const int first = this->cluster_rank() * Traits::kWidth / 2;
+    const bool is_short = params.last_a_rows < params.a_rows && tile_.row + params.a_rows > params.gemm.m;
+    full.arrive_and_expect_tx(((is_short ? params.last_a_rows : params.a_rows) + Traits::kWidth) * kTileK);
+    if (params.multicast && !early) {
+      const int first = cluster_rank() * Traits::kWidth / 2;
       tma_load_to_pair(this->b_tile(state_.stage) + first * kTileK, params.b, {tile_.group, tile_.column + first, k},
                        full, params.b_cache_policy);
     } else {
       tma_load(this->b_tile(state_.stage), params.b, {tile_.group, tile_.column, k}, full, params.b_cache_policy);
     }
+    // The other block may not have initialized its barriers yet, so an early load fetches both halves of b itself.
+    if (params.multicast && early) {
+      constexpr int kHalf = Traits::kWidth / 2;
+      tma_load(this->b_tile(state_.stage) + kHalf * kTileK, params.b, {tile_.group, tile_.column + kHalf, k}, full,
+               params.b_cache_policy);
+    }
     const int batch = params.gemm.group_sizes ? 0 : tile_.group;
-    tma_load(this->a_tile(state_.stage), params.a, {batch, tile_.row, k}, full, kEvictNormal);
+    tma_load(this->a_tile(state_.stage), is_short ? params.last_a : params.a, {batch, tile_.row, k}, full,
+             kEvictNormal);
     state_.advance(params.stages);
   }
 
@@ -98,6 +104,25 @@ class OperandLoader : Role<Traits> {
   WorkTile tile_;
   int early_k_tiles_;
 };
+
+// The operands' first loads fill the queues of memory for microseconds, and the scales would have to wait behind them.
+// The consumers have nothing to do yet, so they ask for the first tile's scales ahead of those loads.
+template <typename Traits>
+__device__ void prefetch_first_scales(const Role<Traits>& role) {
+  const KernelParams& params = role.params;
+  const Gemm& gemm = params.gemm;
+  if (gemm.group_sizes) return;
+  const TilePosition tile = params.scheduler.at(gemm, cluster_index());
+  const unsigned k_tiles = ceil_div(gemm.k, kTileK);
+  const int k_tile = params.splits > 1 ? k_tiles * cluster_rank() / params.splits : 0;
+  const int index = threadIdx.x / 2;
+  if (threadIdx.x % 2) {
+    const int row = tile.row + (params.multicast ? cluster_rank() * Traits::kHeight : 0) + index;
+    if (row < gemm.m) prefetch_to_l2(&row_block_scale(gemm, row, k_tile));
+  } else if (index < Traits::kRuns) {
+    prefetch_to_l2(&column_block_scale(gemm, tile.column + index * Traits::kRunColumns, k_tile));
+  }
+}
 
 // Loads the scales and the biases, which may have any strides.
 template <typename Traits>
@@ -117,38 +142,41 @@ class ScaleLoader : Role<Traits> {
   }
 
  private:
-  // TMA loads the scales of a if it can, because that many small copies hold up the consumers' reads of shared memory.
-  // Each lane copies the other scales of one k-tile.
   __device__ void load_blockwise_scales(const Gemm& gemm, const WorkTile& tile) {
-    constexpr int kLanesPerKTile = 32 / kScaleKTiles;
-    const int rows = params.has_row_scale_map ? 0 : min(Traits::kHeight, tile.end_row - tile.row);
-    const int first = lane() / kScaleKTiles;
 #pragma unroll 1
     for (int done = 0; done < tile.k_tiles; done += kScaleKTiles) {
       shared.scales.pipeline.producer_acquire(scale_state_);
-      const int stage = scale_state_.stage;
-      const int step = lane() % kScaleKTiles;
-      Barrier& full = shared.scales.pipeline.full[stage];
-      if (params.has_row_scale_map && elect_one()) {
-        full.expect_tx(params.a_rows * sizeof shared.scales.rows[0][0]);
-        tma_load(shared.scales.rows[stage], params.row_scales, tile.row, done, full);
-      }
-      __syncwarp();
-      if (done + step < tile.k_tiles) {
-        const int k_tile = tile.first_k_tile + done + step;
-        for (int run = first; run < Traits::kRuns; run += kLanesPerKTile) {
-          cp_async(&shared.scales.runs[stage][step][run],
-                   &column_block_scale(gemm, tile.column + run * Traits::kRunColumns, k_tile));
-        }
-        const float* src = &row_block_scale(gemm, tile.row + first, k_tile);
-#pragma unroll 4
-        for (int row = first; row < rows; row += kLanesPerKTile) {
-          cp_async(&shared.scales.rows[stage][row][step], src);
-          src += kLanesPerKTile * gemm.a.scale_stride;
+      if (const int step = lane() % kScaleKTiles; done + step < tile.k_tiles) {
+        for (int run = lane() / kScaleKTiles; run < Traits::kRuns; run += 32 / kScaleKTiles) {
+          cp_async(&shared.scales.runs[scale_state_.stage][step][run / 4].values[run % 4],
+                   &column_block_scale(gemm, tile.column + run * Traits::kRunColumns, tile.first_k_tile + done + step));
         }
       }
-      full.arrive_after_copies();
+      // Many small copies would hold up the consumers' reads of shared memory.
+      if (params.row_scales_per_copy == 4) {
+        copy_row_scales<4>(gemm, tile, done);
+      } else if (params.row_scales_per_copy == 2) {
+        copy_row_scales<2>(gemm, tile, done);
+      } else {
+        copy_row_scales<1>(gemm, tile, done);
+      }
+      shared.scales.pipeline.full[scale_state_.stage].arrive_after_copies();
       scale_state_.advance();
+    }
+  }
+
+  template <int kPerCopy>
+  __device__ void copy_row_scales(const Gemm& gemm, const WorkTile& tile, int done) {
+    constexpr int kLanesPerRow = kScaleKTiles / kPerCopy;
+    constexpr int kRowsPerPass = 32 / kLanesPerRow;
+    const int step = lane() % kLanesPerRow * kPerCopy;
+    if (done + step >= tile.k_tiles) return;
+    const int rows = min(Traits::kHeight, tile.end_row - tile.row);
+    const float* src = &row_block_scale(gemm, tile.row + lane() / kLanesPerRow, tile.first_k_tile + done + step);
+#pragma unroll 4
+    for (int row = lane() / kLanesPerRow; row < rows; row += kRowsPerPass) {
+      cp_async<kPerCopy>(&shared.scales.rows[scale_state_.stage][row][step], src);
+      src += kRowsPerPass * gemm.a.scale_stride;
     }
   }
 

@@ -19,6 +19,9 @@ class SplitKEpilogue : Role<Traits> {
   static constexpr int kThreads = 32 * Traits::kConsumerWarps;
   static constexpr int kRowQuads = Traits::kWidth / 4;
   static constexpr int kQuadsInFlight = Traits::kHeight / 32;
+  // A pair is stored from an even register and the odd one after it, and ptxas keeps the accumulators there throughout.
+  // Swapping the pair puts each in the other register bank than the partial result that the mainloop adds to it.
+  static constexpr bool kSwapsPairs = kPromotesToFp32<Traits::kMode>;
 
  public:
   __device__ explicit SplitKEpilogue(Role<Traits> role) : Role<Traits>(role) {}
@@ -30,15 +33,18 @@ class SplitKEpilogue : Role<Traits> {
 #pragma unroll
     for (int i = 0; i < Traits::kWidth / 2; i += 2) {
       const int row = threadIdx.x / 32 * kWarpRows + lane() / 4 + i / 2 % 2 * 8;
-      // The additions move the pair to adjacent registers here. ptxas would otherwise do that for both epilogues.
-      *reinterpret_cast<Vector<Acc, 2>*>(partial_sum(row, i / 4 * 8 + lane() % 4 * 2)) = {{acc[i] + 0, acc[i + 1] + 0}};
+      // With no promotion, the additions move the pair to adjacent registers here. ptxas would otherwise do that for
+      // both epilogues.
+      using Pair = Vector<Acc, 2>;
+      const Pair pair = kSwapsPairs ? Pair{{acc[i + 1], acc[i]}} : Pair{{acc[i] + 0, acc[i + 1] + 0}};
+      *reinterpret_cast<Pair*>(partial_sum(row, i / 4 * 8 + lane() % 4 * 2)) = pair;
     }
     release_shared_to_cluster();
     cluster_arrive();
     cluster_wait();
 
     const int quads_per_block = ceil_div(rows * kRowQuads, params.splits);
-    const int begin = this->cluster_rank() * quads_per_block;
+    const int begin = cluster_rank() * quads_per_block;
     const int end = min(begin + quads_per_block, rows * kRowQuads);
 #pragma unroll 1
     for (int first = begin + threadIdx.x; first < end; first += kQuadsInFlight * kThreads) {
@@ -86,10 +92,11 @@ class SplitKEpilogue : Role<Traits> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float bias = gemm.bias ? shared.biases[column + i] : 0;
+      const float sum = sums.get(i ^ kSwapsPairs);
       if constexpr (Traits::kBlockwise) {
-        results[i] = sums.get(i) + bias;
+        results[i] = sum + bias;
       } else {
-        results[i] = fmaf(sums.get(i) * shared.scales.rows[row], shared.scales.columns[column + i], bias);
+        results[i] = fmaf(sum * shared.scales.rows[row], shared.scales.columns[column + i], bias);
       }
     }
     const uint2 pairs = {round_to_pair(results[0], results[1], gemm.bfloat16),

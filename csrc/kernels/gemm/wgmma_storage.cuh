@@ -3,7 +3,8 @@
 // A tile of 64 rows goes straight from registers to global memory, because its kernel is short and that ends it sooner.
 // A taller one passes through shared memory in chunks of 64 rows by 64 columns. Beside the pipeline there is room for
 // only some of a wide tile's chunks. Such a tile therefore takes one extra pipeline stage after its last k-tile, the
-// epilogue stage, which holds the other chunks.
+// epilogue stage, which holds the other chunks. In a ping-pong kernel that would hold up the other warpgroup's
+// mainloop, so a wide tile passes through in two rounds of 64 rows instead.
 #pragma once
 
 #include <algorithm>
@@ -22,21 +23,26 @@ constexpr int kChunkBytes = kChunkSide * kChunkSide * 2;
 constexpr int kScaleKTiles = 8;
 constexpr int kQueuedTiles = 4;
 
-template <GemmMode kModeArg, int kHeightArg, int kWidthArg>
+template <GemmMode kModeArg, int kHeightArg, int kWidthArg, bool kPingPongArg>
 struct KernelTraits {
   static constexpr GemmMode kMode = kModeArg;
   static constexpr int kHeight = kHeightArg;
   static constexpr int kWidth = kWidthArg;
+  static constexpr bool kPingPong = kPingPongArg;
   static constexpr bool kBlockwise = kMode == GemmMode::kFp8Blockwise;
   static constexpr int kWarpgroups = kHeight / 64;
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
+  static constexpr int kWarpsPerTile = kPingPong ? 4 : kConsumerWarps;
+  static constexpr int kRowBlocks = kPingPong ? 2 : 1;  // A warpgroup has this many blocks of 64 rows in a tile.
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
   static constexpr int kMaxStages = kHeight == 64 ? 16 : 8;
   // A tile's columns fall into runs of this length, none of which crosses from one blockwise scale to the next.
   static constexpr int kRunColumns = std::gcd(kWidth, kTileK);
   static constexpr int kRuns = kWidth / kRunColumns;
-  static constexpr int kChunks = kHeight == 64 ? 0 : ceil_div(kWidth, kChunkSide) * kWarpgroups;
-  static constexpr int kOwnChunks = std::min(kChunks, kBlockwise&& kChunks > 4 ? 3 : 4);
+  static constexpr int kOutputRounds = kPingPong && kWidth > 128 ? 2 : 1;
+  static constexpr int kChunksDown = kWarpgroups / kOutputRounds;
+  static constexpr int kChunks = kHeight == 64 ? 0 : ceil_div(kWidth, kChunkSide) * kChunksDown;
+  static constexpr int kOwnChunks = kPingPong ? kChunks : std::min(kChunks, kBlockwise&& kChunks > 4 ? 3 : 4);
   static constexpr int kStoreWarps = kChunks ? 2 : 0;
   static constexpr int kChunksInStage = kChunks - kOwnChunks;
 
@@ -46,6 +52,8 @@ struct KernelTraits {
   static_assert(kHeight == 64 || kHeight == 128, "Each of one or two consumer warpgroups takes 64 rows.");
   static_assert(kWidth % 16 == 0 && kWidth <= 256, "INT8 wgmma and stmatrix take 16 columns, and wgmma at most 256.");
   static_assert(kHeight == 128 || kWidth <= 128, "Two blocks on an SM have too few registers for a wider tile.");
+  static_assert(!kPingPong || (kHeight == 128 && kWidth <= 192 && !kPromotesToFp32<kMode>),
+                "Ping-pong takes two warpgroups, each with the registers for a whole tile.");
   static_assert(kChunksInStage * kChunkBytes <= (kHeight + kWidth) * kTileK, "The chunks must fit in one stage.");
 };
 
@@ -66,9 +74,9 @@ __device__ inline void store_four(uint16_t* dst, uint2 pairs, int room, bool ali
 
 struct KernelParams {
   CUtensorMap a;
+  CUtensorMap last_a;  // Its box has `last_a_rows` rows.
   CUtensorMap b;
   CUtensorMap out;
-  CUtensorMap row_scales;  // The blockwise scales of a, if TMA can read their layout.
   Gemm gemm;
   TileScheduler scheduler;  // It schedules the tiles of whole clusters.
   bool multicast;
@@ -79,7 +87,8 @@ struct KernelParams {
   // TMA loads this many rows of a for each tile. If that is fewer than the tile's height, wgmma also reads whatever
   // follows them, which affects only results that are never stored.
   int a_rows;
-  bool has_row_scale_map;
+  int last_a_rows;          // This replaces `a_rows` in the last row of tiles, if it is less.
+  int row_scales_per_copy;  // This many blockwise scales of a row are adjacent and aligned.
   uint64_t b_cache_policy;
 };
 
@@ -111,8 +120,8 @@ template <typename Traits>
 struct BlockwiseScales {
   static constexpr int kStages = Traits::kHeight == 64 ? 3 : 2;
 
-  float rows[kStages][Traits::kHeight][kScaleKTiles];
-  float runs[kStages][kScaleKTiles][Traits::kRuns];
+  alignas(16) float rows[kStages][Traits::kHeight][kScaleKTiles];
+  Vector<float, 4> runs[kStages][kScaleKTiles][ceil_div(Traits::kRuns, 4)];
   Pipeline<kStages> pipeline;
 };
 
@@ -131,11 +140,8 @@ struct alignas(1024) SharedStorage {
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
-__device__ inline int cluster_index() {
-  int index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
+// Returns the first of a consumer thread's two rows in a tile. The second is 8 after it.
+__device__ inline int first_row(int warp) { return warp * kWarpRows + lane() / 4; }
 
 // What all the roles of a thread block have in common.
 template <typename Traits>
@@ -156,18 +162,6 @@ struct Role {
   }
   __device__ bool has_epilogue_params() const { return !Traits::kBlockwise || params.gemm.bias; }
 
-  __device__ static int cluster_rank() {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-  }
-
-  // With multicast each block writes into both, so both must hear that a stage is free. All lanes of a warp call this.
-  __device__ void release_stage(int stage, int arrivals = 1) const {
-    const int blocks = params.multicast ? 2 : 1;
-    if (lane() < blocks) shared.operand_pipeline.empty[stage].arrive_remote(cluster_rank() ^ lane(), arrivals);
-  }
-
   // Calls `process` with each tile that the operand loader announces.
   template <typename Process>
   __device__ void for_each_tile(Process process) const {
@@ -182,6 +176,25 @@ struct Role {
       if (lane() == 0) shared.tile_pipeline.empty[state.stage].arrive();
     }
   }
+};
+
+// Hands stages back to the operand loader. With multicast each block writes into both, so both must hear of it.
+template <typename Traits>
+class StageReleaser {
+ public:
+  // The shuffle makes the compiler keep the address, which it would otherwise compute again for each stage.
+  __device__ explicit StageReleaser(const Role<Traits>& role) {
+    const uint32_t address = cluster_address(role.shared.operand_pipeline.empty, cluster_rank() ^ lane() % 2);
+    first_barrier_ = __shfl_sync(~0u, lane() <= role.params.multicast ? address : 0, lane());
+  }
+
+  // All lanes of a warp call this.
+  __device__ void release(int stage, int arrivals = 1) const {
+    if (first_barrier_) Barrier::arrive_at(first_barrier_ + stage * sizeof(Barrier), arrivals);
+  }
+
+ private:
+  uint32_t first_barrier_;  // It is 0 in the lanes that have no block to tell.
 };
 
 }  // namespace kbuild_kernels::hopper

@@ -13,42 +13,51 @@ namespace kbuild_kernels {
 namespace hopper {
 namespace {
 
-// The time that an SM takes for one k-tile of a tile, without and with promotion to float32.
+// The time that an SM takes for one k-tile of a tile: plainly, with promotion to float32, and with ping-pong.
 struct KTileCost {
   TileShape tile;
   float plain;
   float promoting;
+  float ping_pong;
 };
 
 constexpr KTileCost kKTileCosts[] = {
-    {{64, 32}, 123, 114},   {{64, 64}, 144, 137},   {{64, 96}, 165, 198},   {{64, 128}, 220, 259},
-    {{128, 64}, 192, 252},  {{128, 96}, 264, 343},  {{128, 112}, 291, 394}, {{128, 128}, 309, 390},
-    {{128, 160}, 377, 495}, {{128, 192}, 449, 549}, {{128, 224}, 528, 677}, {{128, 256}, 570, 708},
+    {{64, 32}, 100, 103, 0},     {{64, 48}, 106, 113, 0},     {{64, 64}, 126, 142, 0},   {{64, 96}, 150, 184, 0},
+    {{64, 128}, 186, 212, 0},    {{128, 64}, 198, 231, 0},    {{128, 80}, 211, 248, 0},  {{128, 96}, 251, 284, 0},
+    {{128, 112}, 289, 344, 0},   {{128, 128}, 310, 345, 314}, {{128, 144}, 325, 397, 0}, {{128, 160}, 372, 426, 0},
+    {{128, 192}, 453, 490, 445}, {{128, 224}, 502, 593, 0},   {{128, 256}, 573, 630, 0},
 };
 static_assert(std::size(kKTileCosts) == std::size(kTileShapes), "Every tile needs a cost.");
 
-// Two blocks on an SM fill each other's gaps.
-constexpr float kSharedSmFactor = 0.903f;
+// Two blocks on an SM get in each other's way a little.
+constexpr float kSharedSmFactor = 1.02f;
+// A ping-pong tile takes at least as long as the other warpgroup's epilogue.
+constexpr float kPingPongEpiloguePerResult = 0.115f;
+// Each stage of the pipeline gets one k-tile in this time at best.
+constexpr float kLoadLatency = 1040;
 // The GPU is at its power limit, so idle SMs give this share of their time back as a higher clock.
-constexpr float kIdleRefund = 0.04f;
-constexpr float kL2BytesPerNanosecond = 30200;
-constexpr float kMemoryBytesPerNanosecond = 4230;
+constexpr float kIdleRefund = 0.121f;
+constexpr float kL2BytesPerNanosecond = 64400;
+constexpr float kMemoryBytesPerNanosecond = 3880;
 // A tile of 64 rows stores its results in pieces of 32 bytes, which memory takes more slowly than whole lines.
-constexpr float kDirectStoreFactor = 1.32f;
+constexpr float kDirectStoreFactor = 1.91f;
 // If k is split, tiles that lie one above the other read b as if it were this much larger.
-constexpr float kSplitRereadFactor = 1.31f;
+constexpr float kSplitRereadFactor = 1.28f;
 // An SM pays this for each of its tiles of 64 rows, if they promote to float32.
-constexpr float kPerShortPromotingTile = 158;
+constexpr float kPerShortPromotingTile = 3.02f;
 // These are paid for each wave of tiles.
-constexpr float kPerTile = 470;
-constexpr float kPerResult = 0.0394f;
-constexpr float kPerSplitTile = 1130;
-constexpr float kPerSplitResult = 0.214f;
-constexpr float kPerSplit = 169;
+constexpr float kPerTile = 144;
+constexpr float kPerResult = 0.0313f;
+constexpr float kPerPingPongTile = 105;
+constexpr float kPerSplitTile = 563;
+constexpr float kPerSplitResult = 0.244f;
+constexpr float kPerSplit = 173;
 // These are paid once.
-constexpr float kPerResultOfLastTile = 0.0919f;
-constexpr float kMulticastStart = 1530;
-constexpr float kShortPipeline = 1240;
+constexpr float kPerResultOfLastTile = 0.114f;
+constexpr float kPerResultOfLastPingPongTile = 0.152f;
+constexpr float kPartialChunk = 619;  // TMA cannot store the end of a tile whose width is no multiple of 64.
+constexpr float kMulticastStart = 327;
+constexpr float kTwoBlocks = 38;
 
 thread_local std::optional<Tiling> forced_tiling;
 
@@ -70,36 +79,59 @@ float memory_bytes(const Gemm& gemm, float rows, const Tiling& tiling) {
   return rows * gemm.k + b_bytes + out_bytes;
 }
 
-bool promotes(const Gemm& gemm) { return gemm.mode == GemmMode::kFp8 || gemm.mode == GemmMode::kFp8Blockwise; }
+// Returns about how many pipeline stages fit beside the rest of the shared storage.
+float pipeline_stages(const Tiling& tiling, float tile_rows) {
+  if (tiling.tile.height == 64) {
+    const float room = shared_bytes_per_block(tiling.blocks_per_sm) - (7 << 10);
+    return std::min(16.f, std::floor(room / ((std::ceil(tile_rows / 8) * 8 + tiling.tile.width) * kTileK)));
+  }
+  const int room = (tiling.ping_pong && tiling.tile.width > 128 ? 200 : 192) << 10;
+  return std::min(8, room / ((tiling.tile.height + tiling.tile.width) * kTileK));
+}
 
-float estimate(const Gemm& gemm, const Tiling& tiling, float k_tile_cost, int resident) {
+// Returns the time that an SM computes for each of its tiles. `shared` says that it runs two at once.
+float tile_compute_time(const Gemm& gemm, const Tiling& tiling, const KTileCost& cost, float k_tiles, bool shared) {
+  if (tiling.ping_pong) {
+    return std::max(k_tiles * cost.ping_pong, kPingPongEpiloguePerResult * tiling.tile.height * tiling.tile.width);
+  }
+  return k_tiles * (promotes_to_fp32(gemm.mode) ? cost.promoting : cost.plain) * (shared ? kSharedSmFactor : 1);
+}
+
+// Returns the time that the epilogues and the start add to the mainloops.
+float overhead(const Gemm& gemm, const Tiling& tiling, float waves, float tiles_per_sm) {
+  const TileShape tile = tiling.tile;
+  const float results = float(std::min(gemm.m, tile.height)) * tile.width;
+  float time = waves * (tiling.ping_pong ? kPerPingPongTile : kPerTile + kPerResult * tile.height * tile.width);
+  if (tiling.multicast) time += kMulticastStart;
+  if (tiling.blocks_per_sm == 2) time += kTwoBlocks;
+  if (tiling.splits > 1) return time + waves * (kPerSplitTile + kPerSplitResult * results + kPerSplit * tiling.splits);
+  if (tile.height == 64 && promotes_to_fp32(gemm.mode)) time += kPerShortPromotingTile * tiles_per_sm;
+  if (tile.height > 64 && tile.width % 64) time += kPartialChunk;
+  return time + results * (tiling.ping_pong ? kPerResultOfLastPingPongTile : kPerResultOfLastTile);
+}
+
+float estimate(const Gemm& gemm, const Tiling& tiling, const KTileCost& cost, int resident) {
   const float groups = gemm.groups;
   const float rows = gemm.group_sizes ? gemm.m / groups : gemm.m;
   const float width = tiling.tile.width;
   const float tile_rows = std::min(gemm.m, tiling.tile.height);
   const float tiles = groups * tiles_down(gemm, rows, tiling.cluster_height()) * std::ceil(gemm.n / width);
   const float k_tiles = std::ceil(std::ceil(float(gemm.k) / kTileK) / tiling.splits);
+  const float waves = std::ceil(tiles / resident);
 
   const float mean_tiles_per_sm = tiles / resident * tiling.blocks_per_sm;
   const float tiles_per_sm = std::ceil(mean_tiles_per_sm);
-  float compute = (tiles_per_sm - kIdleRefund * (tiles_per_sm - mean_tiles_per_sm)) * k_tiles * k_tile_cost;
-  if (tiling.blocks_per_sm == 2 && tiles_per_sm > 1) compute *= kSharedSmFactor;
+  const bool shared = tiling.blocks_per_sm == 2 && tiles_per_sm > 1;
+  const float compute = (tiles_per_sm - kIdleRefund * (tiles_per_sm - mean_tiles_per_sm)) *
+                        tile_compute_time(gemm, tiling, cost, k_tiles, shared);
   const float k_tile_bytes = (tile_rows + width / (tiling.multicast ? 2 : 1)) * kTileK;
   const float l2 = tiles * tiling.cluster_size() * k_tiles * k_tile_bytes / kL2BytesPerNanosecond;
   const float memory = groups * memory_bytes(gemm, rows, tiling) / kMemoryBytesPerNanosecond;
-  // The three overlap imperfectly, so this is a little more than the largest of them.
-  float time = std::cbrt(compute * compute * compute + l2 * l2 * l2 + memory * memory * memory);
-
-  float per_wave = kPerTile + kPerResult * tiling.tile.height * width;
-  if (tiling.splits > 1) {
-    per_wave += kPerSplitTile + kPerSplitResult * tile_rows * width + kPerSplit * tiling.splits;
-  } else {
-    time += kPerResultOfLastTile * tile_rows * width;
-    if (tiling.tile.height == 64 && promotes(gemm)) time += kPerShortPromotingTile * tiles_per_sm;
-  }
-  if (tiling.multicast) time += kMulticastStart;
-  if (tiling.blocks_per_sm == 2) time += kShortPipeline;
-  return time + std::ceil(tiles / resident) * per_wave;
+  const float latency = waves * k_tiles * kLoadLatency / pipeline_stages(tiling, tile_rows);
+  // The four overlap imperfectly, so this is a little more than the largest of them.
+  auto cube = [](float time) { return time * time * time; };
+  const float mainloops = std::cbrt(cube(compute) + cube(l2) + cube(memory) + cube(latency));
+  return mainloops + overhead(gemm, tiling, waves, tiles_per_sm);
 }
 
 // A grouped product cannot split k, and each block of a split needs a k-tile.
@@ -123,7 +155,7 @@ Tiling choose_tiling(const Gemm& gemm, Gpu gpu) {
     auto consider = [&](const Tiling& tiling) {
       const int resident = resident_clusters(tiling.cluster_size(), tiling.blocks_per_sm, gpu);
       if (resident == 0) return;
-      const float time = estimate(gemm, tiling, promotes(gemm) ? cost.promoting : cost.plain, resident);
+      const float time = estimate(gemm, tiling, cost, resident);
       if (time >= best_time) return;
       best = tiling;
       best_time = time;
@@ -133,10 +165,13 @@ Tiling choose_tiling(const Gemm& gemm, Gpu gpu) {
     const float tiles =
         gemm.groups * std::ceil(float(gemm.m) / cost.tile.height) * std::ceil(float(gemm.n) / cost.tile.width);
     for (int blocks = 1; blocks <= (cost.tile.height == 64 ? 2 : 1); ++blocks) {
-      if (gemm.m > cost.tile.height) consider({cost.tile, true, 1, blocks});
-      consider({cost.tile, false, 1, blocks});
+      for (const bool ping_pong : {false, true}) {
+        if (ping_pong && !can_ping_pong(gemm.mode, cost.tile)) continue;
+        if (gemm.m > cost.tile.height) consider({cost.tile, true, 1, blocks, ping_pong});
+        consider({cost.tile, false, 1, blocks, ping_pong});
+      }
       for (int splits = 2; splits <= most_splits(gemm) && tiles * splits <= 2 * gpu.multiprocessors; ++splits) {
-        consider({cost.tile, false, splits, blocks});
+        consider({cost.tile, false, splits, blocks, false});
       }
     }
   }

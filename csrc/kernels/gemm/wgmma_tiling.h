@@ -13,8 +13,14 @@ struct TileShape {
 };
 
 // Each of these shapes is compiled for each mode.
-constexpr TileShape kTileShapes[] = {{64, 32},   {64, 64},   {64, 96},   {64, 128},  {128, 64},  {128, 96},
-                                     {128, 112}, {128, 128}, {128, 160}, {128, 192}, {128, 224}, {128, 256}};
+constexpr TileShape kTileShapes[] = {{64, 32},   {64, 48},   {64, 64},   {64, 96},   {64, 128},
+                                     {128, 64},  {128, 80},  {128, 96},  {128, 112}, {128, 128},
+                                     {128, 144}, {128, 160}, {128, 192}, {128, 224}, {128, 256}};
+
+// A promotion needs the other warpgroup to fill the tensor cores meanwhile, so it excludes ping-pong.
+constexpr bool can_ping_pong(GemmMode mode, TileShape tile) {
+  return !promotes_to_fp32(mode) && tile.height == 128 && (tile.width == 128 || tile.width == 192);
+}
 
 constexpr int kMaxSplits = 8;  // This is the largest portable cluster size.
 
@@ -27,6 +33,7 @@ struct Tiling {
   bool multicast;
   int splits;         // This many blocks form a cluster that shares one tile and divides k. It excludes multicast.
   int blocks_per_sm;  // Two blocks fit on an SM if the tile is 64 rows high, each with half the pipeline stages.
+  bool ping_pong;     // The two consumer warpgroups take whole tiles in turns. It excludes splits.
 
   int cluster_size() const { return multicast ? 2 : splits; }
   // Returns the number of rows that one cluster computes at a time.

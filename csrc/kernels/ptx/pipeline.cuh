@@ -7,6 +7,19 @@
 
 namespace kbuild_kernels {
 
+__device__ inline int cluster_index() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+// Returns the index of this thread block within its cluster.
+__device__ inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // Returns the address of the same shared-memory location in the thread block of the cluster that has this `rank`.
 __device__ inline uint32_t cluster_address(const void* pointer, uint32_t rank) {
   uint32_t address;
@@ -21,6 +34,12 @@ __device__ inline uint4 load_from_cluster(const void* pointer, uint32_t rank) {
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
                : "r"(cluster_address(pointer, rank)));
   return bits;
+}
+
+__device__ inline float load_float_from_cluster(const float* pointer, uint32_t rank) {
+  float value;
+  asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(cluster_address(pointer, rank)) : "memory");
+  return value;
 }
 
 // The arrival orders no memory access, because that would take a fence over all of global memory. Call
@@ -55,17 +74,13 @@ class Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;\n fence.proxy.async.shared::cta;" ::: "memory");
   }
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  // Arrives `count` times on this barrier's twin in the thread block of the cluster that has this `rank`.
-  __device__ void arrive_remote(uint32_t rank, uint32_t count = 1) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(cluster_address(this, rank)), "r"(count)
-                 : "memory");
+  // Arrives `count` times on a barrier in any thread block of the cluster. `address` comes from `cluster_address`.
+  __device__ static void arrive_at(uint32_t address, uint32_t count = 1) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(address), "r"(count) : "memory");
   }
   // Arrives once all the cp.async copies that this thread has started are complete.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
-  __device__ void expect_tx(int bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
   __device__ void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
@@ -144,10 +159,6 @@ __device__ inline void tma_load(void* dst, const CUtensorMap& map, int row, int 
       "l"(&map), "r"(column), "r"(row), "r"(barrier.address())
       : "memory");
 }
-
-// The L2 cache policies that `createpolicy` would return for all of an access's lines.
-constexpr uint64_t kEvictNormal = 0x1000000000000000;
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 
 // The position of a box in a 3-D tensor.
 struct BoxOrigin {

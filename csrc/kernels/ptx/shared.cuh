@@ -20,17 +20,36 @@ __device__ inline void cp_async(uint32_t dst, const void* src, bool in_bounds = 
                : "memory");
 }
 
-// Starts a copy of one float.
-__device__ inline void cp_async(float* dst, const float* src) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(dst)), "l"(src) : "memory");
+// The L2 cache policies that `createpolicy` would return for all of an access's lines.
+constexpr uint64_t kEvictNormal = 0x1000000000000000;
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
+// Starts a copy of 16 bytes with an L2 cache policy.
+__device__ inline void cp_async_with_policy(void* dst, const void* src, uint64_t cache_policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(dst)), "l"(src),
+               "l"(cache_policy)
+               : "memory");
+}
+
+// Starts a copy of 1, 2 or 4 floats, which must be aligned to their size.
+template <int kCount = 1>
+__device__ void cp_async(float* dst, const float* src) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(dst)), "l"(src), "n"(4 * kCount)
+               : "memory");
 }
 
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until at most the last kPending groups are still in flight. Every thread of the block must call it.
+// Waits until at most the last kPending groups of this thread are still in flight.
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits for the copies of the whole block. Every thread of the block must call it.
 template <int kPending>
 __device__ void cp_async_wait_and_sync() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  cp_async_wait<kPending>();
   __syncthreads();
 }
 
