@@ -8,7 +8,6 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from rich.console import Console
@@ -32,7 +31,6 @@ def draw(name: str, command: str, variables: dict[str, str]) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as store:
-        draw("build.svg", "kbuild build", {"KBUILD_NO_CACHE": "1"})
-        release = 'kbuild release --fleet recipes/fleet.toml --untested "Only Hopper is at hand."'
-        draw("fleet.svg", release, {"KBUILD_STORE": store})
+    draw("build.svg", "kbuild build", {"KBUILD_NO_CACHE": "1"})
+    release = 'kbuild release --fleet recipes/fleet.toml --untested "Only Hopper is at hand." --dry-run'
+    draw("fleet.svg", release, {"KBUILD_STORE": "/srv/wheels"})

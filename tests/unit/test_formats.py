@@ -12,6 +12,7 @@ import kbuild
 from kbuild.formats import documents
 from kbuild.formats.toml import TomlFile
 from kbuild.host.fleet import read_fleet
+from kbuild.model.benchmark import BenchmarkResult
 from kbuild.model.findings import CODES
 from kbuild.model.manifest import MANIFEST_VERSION, Manifest
 from kbuild.model.receipt import Receipt
@@ -31,7 +32,9 @@ def within(old, new):
     return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
 
 
-@pytest.mark.parametrize(("name", "kind"), [("manifest", Manifest), ("receipt", Receipt), ("stamp", Stamp)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("manifest", Manifest), ("receipt", Receipt), ("stamp", Stamp), ("benchmark", BenchmarkResult)]
+)
 def test_json_samples_open_whole(name, kind):
     path = SAMPLES / f"{name}-1.json"
     notices = []
@@ -130,3 +133,7 @@ def test_this_repositorys_release_opens_and_its_receipt_is_of_the_sm90_wheel():
     assert {sm: found.source.dirty for sm, found in manifests.items()} == {"80": False, "90": False, "100": False}
     assert (receipt.wheel, receipt.tests_sha256) == (manifests["90"].wheel, manifests["90"].tests.sha256)
     assert (receipt.qualifies, receipt.gpu.capability) == (True, "9.0")
+    coverage = receipt.coverage
+    assert 0 < coverage.ran == coverage.total - sum(map(len, coverage.missed.values()))
+    (timed,) = read(".*.benchmark.json", BenchmarkResult)
+    assert (timed.new, timed.tests_sha256, timed.with_verdict("slower")) == (receipt.wheel, receipt.tests_sha256, [])

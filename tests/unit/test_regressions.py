@@ -57,7 +57,8 @@ def test_kernels_from_run_time_are_told_from_those_of_frameworks(own):
         ([90] * 7, "faster"),
         ([100] * 6 + [900], "same"),
         ([110] * 6 + [900], "slower"),
-        ([90, 100, 105, 110, 115, 120, 130], "noisy"),
+        ([100] + [145] * 6, "same"),
+        ([106, 107, 108, 115, 125, 130, 140], "noisy"),
     ],
 )
 def test_slower_means_beyond_both_the_tolerance_and_the_noise(new, verdict):

@@ -29,7 +29,9 @@ class Timing(Struct, frozen=True, kw_only=True):
     def of(name: str, old: Sequence[float], new: Sequence[float], tolerance: float) -> "Timing":
         """Medians and quartiles are used so that one disturbed turn can neither raise an alarm nor hide one."""
         usual = statistics.median(old)
-        slowdown = 100 * (statistics.median(new) - usual) / usual
+        # Another process on the GPU can delay most turns of one wheel by chance, so its best turn must be slower too.
+        changes = (statistics.median(new) / usual - 1, min(new) / min(old) - 1)
+        slowdown = 100 * statistics.median([*changes, 0])  # This is the smaller one, or zero if they disagree.
         noise = 100 * (_spread(old) + _spread(new)) / usual
         verdict: Literal["same", "faster", "slower", "noisy"] = "same"
         if slowdown > tolerance:
