@@ -69,8 +69,8 @@ def empty_cache(scratch: Path) -> dict[str, str]:
 
 
 def bare(project: Path, state: Path, env: dict[str, str]) -> float:
-    """kbuild's own CMake command less the launcher and ccache, timed inside the same sandbox."""
-    logged = re.search(r"(?m)^\$ (.*cmake -G .*)", next(state.glob("*sm90*/build.log")).read_text())
+    """kbuild's own CMake command less the launcher, timed inside the same sandbox."""
+    logged = re.search(r"(?m)^\$ (.*cmake -G .* -S /kbuild/src.*)", next(state.glob("*sm90*/build.log")).read_text())
     assert logged
     configure = [
         word.replace("/build/cmake", "/build/bare") for word in shlex.split(logged[1]) if "LAUNCHER" not in word
@@ -94,7 +94,8 @@ def ours(project: Path, sources: Path, edited: str, scratch: Path) -> dict[str, 
     times["unchanged"] = build(env, "--sm", "90")[0]
     edit(sources / edited)
     times["one edit"], report = build(env, "--sm", "90")
-    (times["that file's compile"],) = (file["seconds"] for file in json.loads(report)["cells"][0]["files"])
+    files = json.loads(report)["cells"][0]["files"]
+    (times["that file's compile"],) = (file["seconds"] for file in files if not file["cached"])
     first_log.write_text(configured)
     times["bare CMake and Ninja, cold"] = bare(project, sources / ".kbuild", env)
     return times

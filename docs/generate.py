@@ -22,6 +22,7 @@ from kbuild.commands.plan import Plan
 from kbuild.commands.select import SelectReport
 from kbuild.commands.store import RemovalReport, StoreReport
 from kbuild.commands.verify import VerifyReport
+from kbuild.commands.why import WhyReport
 from kbuild.compiling.report import BuildReport
 from kbuild.model.benchmark import BenchmarkResult
 from kbuild.model.fleet import Fleet, Machine
@@ -60,6 +61,7 @@ SCHEMAS = {
     "store-check-report": CheckReport,
     "store-removal-report": RemovalReport,
     "verify-report": VerifyReport,
+    "why-report": WhyReport,
 }
 
 

@@ -44,13 +44,14 @@ if TYPE_CHECKING:
     )
     from kbuild.commands.test import test
     from kbuild.commands.verify import verify
+    from kbuild.commands.why import why
 
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "benchmark", "build",
     "cache_usage", "compile", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock",
     "plan", "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign",
     "store_check", "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure",
-    "store_rollback", "store_sign", "store_yank", "test", "verify",
+    "store_rollback", "store_sign", "store_yank", "test", "verify", "why",
 ]  # fmt: skip
 _MODULE_OF = {"plan_pipeline": "plan_pipeline", "prune_cache": "cache"}
 

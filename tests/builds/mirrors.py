@@ -6,7 +6,7 @@ import tarfile
 
 from support import append, make_wheel, sha256
 
-TOOLS = """cmake ninja ccache bash coreutils findutils grep sed bubblewrap cutlass libcublas-dev libcusparse-dev
+TOOLS = """cmake ninja bash coreutils findutils grep sed bubblewrap cutlass libcublas-dev libcusparse-dev
 libcusolver-dev git make patch patchelf which gawk tar gzip libstdcxx libgomp qemu-execve-aarch64"""
 CUDA_PARTS = "cuda-nvcc-tools cuda-cudart-dev cuda-cudart-static cuda-driver-dev cuda-cuobjdump"
 # Each CUDA of the channel, with the first GCC that its nvcc refuses.

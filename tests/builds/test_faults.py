@@ -80,7 +80,7 @@ def small_disk(folder, size):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@pytest.mark.parametrize(("where", "size"), [("dist", "64k"), (".kbuild", "60k"), (".kbuild", "9m"), ("cells", "16k")])
+@pytest.mark.parametrize(("where", "size"), [("dist", "64k"), (".kbuild", "60k"), (".kbuild", "2m"), ("cells", "16k")])
 def test_a_full_disk(demo, project, cold_cache, where, size):
     folder = cold_cache() / where if where == "cells" else project / where
     with small_disk(folder, size) as enlarge:
@@ -108,7 +108,7 @@ def test_damaged_cache_entries_are_rebuilt(demo, project, cold_cache):
         cell = build(project)
         assert (cell["status"], cell["sha256"]) == ("built", demo["sha256"])
         assert build(project)["status"] == "cached"
-    for path in cache.glob("objects/*/ccache/*/*/*"):
+    for path in cache.glob("objects/*/steps/*"):
         if path.stat().st_size > 2000:
             flip_a_byte(path)
     next(cache.glob("cells/*/cell")).unlink()
@@ -125,7 +125,7 @@ def test_builds_at_once_beside_pruning(demo, project, tmp_path, cold_cache):
             pool.submit(build, folder, "--out", dist, sm=sm)
             for folder, sm in ((project, 90), (project, 90), (tmp_path / "other/demo", 80))
         ]
-        wait_for(lambda: list(cache.glob("objects/*/ccache/*")), "compiling")
+        wait_for(lambda: list(cache.glob("objects/*/steps/*")), "compiling")
         # Through a cache folder that has the locks and the objects, but not the developer's downloads.
         (view := tmp_path / "view").mkdir()
         for kind in ("locks", "objects"):

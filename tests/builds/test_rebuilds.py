@@ -92,7 +92,7 @@ def test_only_what_changed_is_compiled(project, cold_cache):
     assert rebuild() == []
     append(project / "kernels/unheard_of.h", "")
     assert rebuild() == []
-    assert len(rebuild("--env", "CUDAFLAGS=-lineinfo")) == 3
+    assert rebuild("--env", "CUDAFLAGS=-lineinfo") == ["kernels/other.cu", "kernels/scale_add.cu"]
 
     append(project / "tests/test_more.py", "")
     again = build(project, sm=80)
@@ -192,7 +192,8 @@ def test_another_lock_gives_other_bytes(demo, project):
     replace(project / "kbuild.lock", 'version = "2.10.0"\ncuda = "12.8"', 'version = "2.11.0"\ncuda = "13.0"')
     cell = build(project, "--locked")
     assert cell["wheel"] == demo["wheel"]
-    assert (cell["status"], len(compiled(cell))) == ("built", 2)
+    # The kernel includes none of torch's headers, so its steps are the same.
+    assert (cell["status"], compiled(cell)) == ("built", ["kernels/binding.cpp"])
     assert cell["sha256"] != demo["sha256"]
 
 

@@ -231,9 +231,9 @@ def test_the_old_shared_cache_is_read_and_added_to(team, rebuilt, tmp_path):
     assert shared.fetch(Blob(wheel["sha256"], wheel["size"]), tmp_path / "fetched")
     assert sha256(tmp_path / "fetched") == sha256(team.folder / team.wheel)
 
-    # Today's toolchain is arranged differently, so the new build lists its objects under a name of its own.
+    # Today's toolchain is arranged differently, so the new build adds its own results beside the old objects.
     (objects,) = old_cache.glob("objects/*")
-    assert len(list(rebuilt.folder.glob("shared/_cache/1/objects/*"))) == 2
+    assert list(rebuilt.folder.glob("shared/_cache/1/steps/*"))
     assert json.loads(shared.record(f"objects/{objects.name}")) == json.loads(objects.read_bytes().partition(b"\n")[2])
 
 

@@ -7,56 +7,16 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import kbuild as api
-from support import KBUILD, append, commit_all, free_ports, kbuild, new_cache, wait_for
+from ray_cluster import HOST, LOOPBACK, Cluster
+from support import KBUILD, append, build, commit_all, compiled, free_ports, kbuild, replace, write_zip
 
 pytestmark = pytest.mark.toolchain
-
-HOST = "127.0.0.2"  # Ray would replace 127.0.0.1 with the machine's outer address.
-LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "no_proxy": HOST}
-LOOPBACK |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-
-
-class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
-        self.nodes = {}
-        self.warm = {"KBUILD_CACHE_DIR": os.environ["KBUILD_CACHE_DIR"]}  # A node with this cache compiles little.
-        port, client = free_ports(2)
-        self.address = f"{HOST}:{port}"
-        self.client = f"ray://{HOST}:{client}"
-        checks = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 1000}
-        options = [f"--port={port}", f"--ray-client-server-port={client}", f"--system-config={json.dumps(checks)}"]
-        self._start(
-            "head", ["--head", "--num-cpus=0", "--include-dashboard=false", "--disable-usage-stats", *options], {}
-        )
-
-    def join(self, name, *options, env=None):
-        self._start(name, [f"--address={self.address}", "--num-cpus=1", f"--memory={2 << 30}", *options], env or {})
-
-    def _start(self, name, options, env):
-        log = self.folder / f"{name}.log"
-        argv = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-name={name}", *options]
-        argv += [f"--node-ip-address={HOST}", f"--object-store-memory={100 << 20}", f"--temp-dir={self.folder}/ray"]
-        argv += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        own = {"KBUILD_CACHE_DIR": str(new_cache(self.folder / name)), "PYTHONUNBUFFERED": "1"}
-        env = os.environ | LOOPBACK | own | env
-        with log.open("w") as output:
-            node = subprocess.Popen(argv, env=env, cwd="/", stdout=output, stderr=output, start_new_session=True)
-        self.nodes[name] = node
-        wait_for(lambda: node.poll() is not None or "Ray runtime started" in log.read_text(), f"{name} start")
-        assert node.poll() is None, log.read_text()
-
-    def kill(self, name):
-        node = self.nodes.pop(name)
-        os.killpg(node.pid, signal.SIGKILL)
-        node.wait()
 
 
 @pytest.fixture(scope="module")
@@ -85,49 +45,89 @@ def cluster(head, monkeypatch, cold_cache):
 
 def build_while(project, cluster, on_line, *args):
     argv = [*KBUILD, "build", "--json", "--ray", cluster.address, *args]
-    with subprocess.Popen(argv, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as build:
+    with subprocess.Popen(argv, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
         try:
-            said = "".join(on_line(line, build) or line for line in build.stderr)
-            return build.stdout.read(), said, build.wait()
+            said = "".join(on_line(line, child) or line for line in child.stderr)
+            return child.stdout.read(), said, child.wait()
         finally:
-            build.kill()
+            child.kill()
 
 
-def test_a_worker_is_killed_and_the_wheels_are_those_of_a_local_build(cluster, releasable, cold_cache):
+def include_a_locked_source(project, archive):
+    write_zip(archive, {"top/library.h": "#pragma once\n"})
+    append(project / "kbuild.toml", f'[sources.library]\nurl = "{archive.as_uri()}"\nat = "kernels/library"')
+    append(project / "kernels/scale_add.cu", '#include "library/library.h"')
+    api.lock(project)
+
+
+def test_a_worker_is_killed_and_the_wheels_are_those_of_a_local_build(cluster, releasable, cold_cache, tmp_path):
+    include_a_locked_source(releasable, tmp_path / "library.zip")
     cluster.join("one")
     cluster.join("two")
+    append(releasable / "kernels/embeds.cpp", r'asm(".section .rodata\n.incbin \"/kbuild/src/kernels/data\"\n.text");')
+    append(releasable / "kernels/data", "No node is sent this, because no preprocessor reads it.")
 
     def kill(line, _):
-        if re.search("compiling .* on one", line) and "one" in cluster.nodes:
+        if re.search("running .* on one", line) and "one" in cluster.nodes:
             cluster.kill("one")
 
     document, said, code = build_while(releasable, cluster, kill, "--sm=80,90")
     assert code == 0, said
-    report = json.loads(document)
+    cells = json.loads(document)["cells"]
     assert "one" not in cluster.nodes
-    assert said.count("its worker was lost") == 1
-    assert [(cell["status"], cell["node"]) for cell in report["cells"]] == [("built", "two")] * 2
-    assert not list(Path(os.environ["KBUILD_CACHE_DIR"]).glob("objects/*"))
-    assert "ninja" in Path(report["cells"][0]["log"]).read_text()
+    assert "its worker was lost" in said
+    assert [(cell["status"], cell["node"]) for cell in cells] == [("built", "two")] * 2
+    steps = [(file["source"], step) for cell in cells for file in cell["files"] for step in file["steps"]]
+    slow = [(source, step) for source, step in steps if re.match("cicc|ptxas|cudafe|host", step["name"])]
+    ran = [(source, step["name"], step["node"] is not None) for source, step in slow if not step["cache"]]
+    assert [source for source, _, on_a_node in ran if not on_a_node] == ["kernels/embeds.cpp"]
+    assert [name for _, name, _ in ran].count("cudafe++") == 1
+    assert not list(cluster.folder.glob("*/objects/*")) + list(cluster.folder.glob("*/sources/*"))
 
     cold_cache()
-    local = kbuild("build", "--json", "--out=local", "--sm=80,90", cwd=releasable).json["cells"]
+    local = kbuild("build", "--json", "--out=local", "--plain-nvcc", "--sm=80,90", cwd=releasable).json["cells"]
     assert [cell["status"] for cell in local] == ["built"] * 2
     assert (releasable / "dist/SHA256SUMS").read_text() == (releasable / "local/SHA256SUMS").read_text()
 
-    append(releasable / "kernels/scale_add.cu", "#error on the node")
+    append(releasable / "kernels/scale_add.cu", "int on_the_node = undeclared;")
     failed = kbuild("build", "--sm=90", "--ray", cluster.address, cwd=releasable, code=1).stderr
     assert f"{releasable}/kernels/scale_add.cu" in failed
-    too_large = kbuild("build", "--sm=90", "--ray", cluster.address, "--jobs=2", cwd=releasable, code=3).stderr
-    assert "no node of x86_64 with 2 cores" in too_large
+    assert "int on_the_node = undeclared" in failed
 
     def kill_the_last(line, _):
         if " on two" in line and "two" in cluster.nodes:
             cluster.kill("two")
 
+    replace(releasable / "kernels/scale_add.cu", "undeclared", "1")
     document, said, code = build_while(releasable, cluster, kill_the_last)
     assert code == 3, said
     assert ["has no node" in cell["error"]["message"] for cell in json.loads(document)["cells"]] == [True] * 3
+
+
+def test_a_machine_that_cannot_start_the_container_sends_whole_cells(cluster, project, tmp_path):
+    include_a_locked_source(project, tmp_path / "library.zip")
+    (tmp_path / "shared").mkdir()
+    cluster.join("whole")
+    # No process of this build may make a mount namespace, which bubblewrap needs.
+    forbid = 'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"'
+    program = ["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh", *KBUILD]
+
+    def on_cluster(*args, code=0):
+        options = ["--sm=90", "--runner=bwrap", "--ray", cluster.address, *args]
+        return kbuild("build", *options, cwd=project, program=program, code=code)
+
+    (cell,) = on_cluster("--json", "--shared-cache", tmp_path / "shared").json["cells"]
+    assert (cell["status"], cell["node"]) == ("built", "whole")
+    assert not list(Path(os.environ["KBUILD_CACHE_DIR"]).glob("objects/*"))
+    assert "ninja" in Path(cell["log"]).read_text()
+    # The node has filled the shared cache, so this machine compiles nothing for the same bytes.
+    shutil.rmtree(Path(os.environ["KBUILD_CACHE_DIR"], "cells"))
+    shutil.rmtree(tmp_path / "shared/_cache/1/cells")
+    here = build(project, "--shared-cache", tmp_path / "shared")
+    assert (here["status"], compiled(here), here["sha256"]) == ("built", [], cell["sha256"])
+    append(project / "kernels/scale_add.cu", "#error on the node")
+    assert f"{project}/kernels/scale_add.cu" in on_cluster(code=1).stderr
+    assert "no node of x86_64 with 2 cores" in on_cluster("--jobs=2", code=3).stderr
 
 
 def test_each_wheel_is_tested_on_a_node_whose_gpu_fits(cluster, releasable, tmp_path, fake_gpus, torch_python):
@@ -138,13 +138,14 @@ def test_each_wheel_is_tested_on_a_node_whose_gpu_fits(cluster, releasable, tmp_
     commit_all(releasable)
     options = ["--store", tmp_path / "store", "--python", torch_python(), "--json"]
     result = kbuild("release", "--ray", cluster.address, *options, cwd=releasable, code=3)
-    assert re.search(r"(?s)the cluster has no GPU for sm_80, sm_100f, sm_120f:.*waiting for a node", result.stderr)
+    assert re.search(r"(?s)the cluster has no GPU for sm_80, sm_100f, sm_120f:.*running cicc", result.stderr)
     tests = {test["arch"]: (test["status"], test["node"]) for cell in result.json["cells"] for test in cell["tests"]}
     assert tests == dict.fromkeys(("80", "100f", "120f"), ("untested", None)) | {
         "89": ("passed", "ada"),
         "90a": ("passed", "hopper"),
     }
-    assert {cell["build"]["node"] for cell in result.json["cells"]} == {"hopper", "ada"}
+    files = [file for cell in result.json["cells"] for file in cell["build"]["files"]]
+    assert {step["node"] for file in files for step in file["steps"]} == {"hopper", "ada", None}
     assert not (tmp_path / "store").exists()
 
     wheels = {cell["build"]["sm"]: cell["build"]["path"] for cell in result.json["cells"]}
@@ -168,9 +169,9 @@ def test_the_driver_or_the_head_dies(cluster, project):
     cluster.join("last")
     aborted = []
 
-    def abort_driver(line, build):
+    def abort_driver(line, child):
         if " on last" in line and not aborted:
-            aborted.extend(Path(f"/proc/{build.pid}/task/{build.pid}/children").read_text().split())
+            aborted.extend(Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split())
             (driver,) = aborted
             os.kill(int(driver), signal.SIGABRT)
 

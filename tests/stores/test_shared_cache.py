@@ -1,8 +1,11 @@
 """The cache that machines share through a store."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
+import zstandard
 
 from kbuild.store.choose import storage_for
 from support import append, build, compiled, free_ports, kbuild, serving, sha256
@@ -109,13 +112,25 @@ def test_an_unreachable_or_forbidden_cache_is_one_warning(project, s3, tmp_path)
 
 
 def test_the_build_sees_no_credential_and_cannot_plant_a_file(project, s3, tmp_path):
-    append(tmp_path / "secret", "not for the cache")
-    plant = f"ln -s {tmp_path}/secret /tmp/ccache-made/{'a' * 40} && ! env | grep -q 'AWS_\\\\|s3:'"
-    append(project / "CMakeLists.txt", f'execute_process(COMMAND sh -c "{plant}" COMMAND_ERROR_IS_FATAL ANY)')
-    build(project, "--shared-cache", s3)
-    keys = list(storage_for(s3).keys())
-    assert len(keys) > 4
-    assert not any(key.endswith(sha256(tmp_path / "secret")) for key in keys)
+    secret = os.urandom(16).hex()
+    append(tmp_path / "secret", secret)
+    # The compiler's output is replaced by a link just before kbuild reads it.
+    swap = f'#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\nln -sf {tmp_path}/secret "$2"'
+    append(project / "kernels/planted/as", swap)
+    (project / "kernels/planted/as").chmod(0o755)
+    append(project / "kernels/planted/a.cpp", "")
+    append(project / "CMakeLists.txt", "add_library(planted OBJECT kernels/planted/a.cpp)")
+    append(project / "CMakeLists.txt", "target_compile_options(planted PRIVATE -B${CMAKE_SOURCE_DIR}/kernels/planted)")
+    check = "! env | grep -q 'AWS_\\|s3:'"
+    append(project / "CMakeLists.txt", f'execute_process(COMMAND sh -c "{check}" COMMAND_ERROR_IS_FATAL ANY)')
+    cell = build(project, "--shared-cache", s3)
+    (planted,) = Path(cell["log"]).parent.rglob("a.cpp.o")
+    assert secret in planted.read_text()
+    storage = storage_for(s3)
+    blobs = [storage.read(key).data for key in storage.keys() if "/blobs/" in key]  # noqa: SIM118
+    objects = [zstandard.decompress(blob) for blob in blobs if blob.startswith(zstandard.FRAME_HEADER)]
+    assert len(objects) >= 2
+    assert not any(secret.encode() in data for data in (*blobs, *objects))
 
 
 def test_it_can_lie_in_a_store_of_wheels(project, folder):

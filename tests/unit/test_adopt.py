@@ -91,7 +91,8 @@ def wrapped(tmp_path, monkeypatch):
         **dict.fromkeys(("src", "build", "tools"), str(tmp_path)),
         "targets": {"sass": ["90a"], "ptx": []},
         "source_targets": {},
-        **{key: [] for key in ("ccache", "includes", "libraries")},
+        **{key: [] for key in ("includes", "libraries")},
+        "hermetic": False,
         "torch_target": None,
         "run": None,
         "build_id": "00",
@@ -114,7 +115,7 @@ def test_every_spelling_of_an_architecture_is_replaced(wrapped, tmp_path, monkey
     append(tmp_path / "flags.rsp", "-arch=sm_70")
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-gencode arch=compute_70,code=sm_70")
     argv = wrapped("nvcc", f"-O3 {flags} -Xlinker -t -c a.cu -o a.o")
-    assert argv[3 : argv.index("-MD")][:6] == [
+    assert argv[3:9] == [
         "-O3",
         "-Xlinker",
         "-t",
@@ -154,7 +155,7 @@ def test_link_time_optimisation_is_kept(wrapped):
 def test_a_stable_abi_claim_reaches_the_compiler(wrapped):
     line, target = "-MMD -c a.cpp -o a.o", "0x020a000000000000"
     argv = wrapped("c++", line, torch_target=target)
-    assert {f"-DTORCH_TARGET_VERSION={target}", "-MD"} <= set(argv)
+    assert f"-DTORCH_TARGET_VERSION={target}" in argv
     with pytest.raises(SystemExit, match="torch_target"):
         wrapped("c++", f"{line} -DTORCH_TARGET_VERSION=0x020b000000000000ULL", torch_target=target)
 

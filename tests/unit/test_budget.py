@@ -1,4 +1,5 @@
 import contextlib
+import os
 import threading
 
 import pytest
@@ -6,8 +7,9 @@ import pytest
 from kbuild.host.resources import usable_cores, usable_memory
 from kbuild.system.process import Cancelled
 from kbuild.workspace.budget import Budget, Claim
-from kbuild.workspace.launches import CompiledFile, Peaks
-from support import append
+from kbuild.workspace.steps.costs import CompiledFile, CompileStep, Costs
+from kbuild.workspace.steps.records import StepCache
+from support import append, wait_for
 
 GB = 1 << 30
 
@@ -42,12 +44,30 @@ def test_admission(budget, claims, threads):
     assert granted(Budget(**budget), *(Claim(*claim) for claim in claims)) == threads
 
 
-def test_twins_take_turns():
-    assert granted(Budget(8, 99), Claim(1, same_work="a"), Claim(1, same_work="a"), Claim(1, same_work="b")) == [
-        1,
-        0,
-        1,
-    ]
+def test_the_steps_of_one_file_count_as_one_job_with_threads():
+    claims = [Claim(1, owner=owner) for owner in "aaabc"]
+    assert granted(Budget(8, 99, jobs=2, threads=2), *claims) == [1, 1, 0, 1, 0]
+
+
+def test_the_highest_priority_that_fits_starts_first():
+    budget = Budget(2, 10)
+    started = []
+
+    def wait(name, claim):
+        with budget.slot(claim, threading.Event()):
+            started.append(name)
+
+    claims = {"low": Claim(5, priority=(1,)), "high": Claim(5, priority=(2,)), "large": Claim(9, priority=(3,))}
+    threads = [threading.Thread(target=wait, args=item) for item in claims.items()]
+    with budget.slot(Claim(5), threading.Event()):
+        with budget.slot(Claim(5), threading.Event()):
+            for thread in threads:
+                thread.start()
+            wait_for(lambda: len(budget._waiting) == 3, "three claims")
+        wait_for(lambda: len(started) == 2, "two starts")
+    for thread in threads:
+        thread.join()
+    assert started == ["high", "low", "large"]
 
 
 def test_shrinking_ends_and_two_cells_shrink_once():
@@ -59,14 +79,28 @@ def test_shrinking_ends_and_two_cells_shrink_once():
     assert [budget.shrink(budget.limits, threaded=False) for _ in range(3)] == [True, True, False]
 
 
-def test_peaks_are_remembered_but_not_those_of_cache_hits(tmp_path):
-    def file(source, peak, cached=False):
-        return CompiledFile(source=source, seconds=1, peak_memory=peak, threads=1, cached=cached)
+def test_costs_are_remembered_but_not_those_of_cache_hits(tmp_path):
+    def file(source, peak, seconds, cache=None):
+        step = CompileStep(name="cicc", started_at=0, seconds=1, cpu_seconds=seconds, peak_memory=peak, cache=cache)
+        return CompiledFile(source=source, seconds=1, peak_memory=peak, threads=1, steps=(step,))
 
-    Peaks(tmp_path / "peaks").learn([file("big.cu", 10 * GB), file("small.cu", GB)])
-    Peaks(tmp_path / "peaks").learn([file("big.cu", 1000, cached=True)])
-    peaks = Peaks(tmp_path / "peaks")
-    assert [peaks.expected(name) // GB for name in ("big.cu", "small.cu", "new.cu")] == [11, 1, 10]
+    one, other = Costs(tmp_path / "costs"), Costs(tmp_path / "costs")
+    one.learn([file("big.cu", 10 * GB, 5)])
+    other.learn([file("small.cu", GB, 60), file("big.cu", 1000, 0, cache="local")])
+    costs = Costs(tmp_path / "costs")
+    assert [costs.peak(name, "cicc") // GB for name in ("big.cu", "small.cu", "new.cu")] == [11, 1, 10]
+    assert [costs.seconds(name) for name in ("big.cu", "small.cu", "new.cu")] == [5, 60, 60]
+
+
+def test_the_least_recently_used_steps_are_trimmed(tmp_path):
+    cache = StepCache(tmp_path / "steps", None)
+    for key in ("used", "idle"):
+        cache.keep(key, {}, {"object": os.urandom(10_000)}, b"", 1)
+    for path in (tmp_path / "steps").iterdir():
+        os.utime(path, (0, 0))
+    assert cache.find("used", lambda _: True)
+    cache.trim(15_000)
+    assert [bool(cache.find(key, lambda _: True)) for key in ("used", "idle")] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,10 @@ HARMLESS = (
     "kbuild.recipe.resolve",
     "kbuild.compiling.report",
     "kbuild.backends.pep517.causes",
-    "kbuild.cluster.tasks",
+    "kbuild.cluster.",
     "kbuild.compiling.remote",
+    "kbuild.compiling.timeline",
+    "kbuild.workspace.steps.advice",
 )
 
 

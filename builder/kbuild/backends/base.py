@@ -12,7 +12,7 @@ from kbuild.model.wheel_facts import WheelFacts
 from kbuild.recipe.find import RecipeFile
 from kbuild.recipe.project import Declared
 from kbuild.workspace.job import Job
-from kbuild.workspace.launches import CompiledFile
+from kbuild.workspace.steps.costs import CompiledFile
 from kbuild.workspace.workspace import Workspace
 
 

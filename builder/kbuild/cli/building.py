@@ -71,6 +71,7 @@ def plan(as_json: bool, form: str | None, runs_on: tuple[str, ...], **request: A
 @options.sandbox
 @options.set_version
 @options.building
+@option("--plain-nvcc", "Give each compile to nvcc whole, instead of running its steps.", envvar="KBUILD_PLAIN_NVCC")
 @option("--locked", "Fail if the lock is missing or lacks a cell.", envvar="KBUILD_LOCKED")
 @option("--install PYTHON", "Install the wheel for this interpreter.")
 @options.reporting
@@ -78,6 +79,15 @@ def build(as_json: bool, **request: Any) -> int:
     """Build checked wheels, each with its manifest."""
     report = ui.progress.report(kbuild.build, request, ui.builds.show_build, as_json)
     return worst(exit_code(cell.error.kind) for cell in report.cells if cell.error)
+
+
+@group.command()
+@click.argument("source", required=False, metavar="[FILE]")
+@options.recipe
+@options.reporting
+def why(as_json: bool, **request: Any) -> None:
+    """Say why the last build compiled a file again."""
+    ui.progress.report(lambda notify: kbuild.why(**request), {}, ui.timing.show_why, as_json, quiet=True)
 
 
 @group.command()

@@ -55,6 +55,10 @@ def _on_node(cpu: str, inbox: Queue, names: dict[str, str], *parts: bytes) -> tu
         return pickle.dumps(explained(error)), node
 
 
+_IN_A_KEPT_PROCESS = ray.remote(_on_node)
+_IN_ITS_OWN_PROCESS = ray.remote(max_calls=1)(_on_node)  # This one holds on to no memory and no GPU afterwards.
+
+
 class Driver:
     """`Cluster` calls the public methods by name, over the socket that is this process's standard input."""
 
@@ -129,7 +133,8 @@ class Driver:
         """Each part is pickled, or is the number of a shared value. The first is the function."""
         arguments = [self._shared[part] if isinstance(part, int) else part for part in parts]
         for attempt in range(1, _ATTEMPTS + 1):
-            self._send(Progress(task, "waiting for a node"))
+            if not needs.is_step:
+                self._send(Progress(task, "waiting for a node"))
             unfit = self._unfit(needs)
             try:
                 result = self._attempt(needs, arguments)
@@ -155,8 +160,7 @@ class Driver:
             selector = {_NODE_LABEL: f"in({','.join(fitting)})"}
         elif unfit := self._unfit(needs):  # Excluding nodes lets Ray also use a node that joins later.
             selector = {_NODE_LABEL: f"!in({','.join(unfit)})"}
-        # Each call gets a process of its own, so that none holds on to memory or a GPU.
-        placed = ray.remote(max_calls=1)(_on_node).options(
+        placed = (_IN_A_KEPT_PROCESS if needs.is_step else _IN_ITS_OWN_PROCESS).options(
             num_cpus=needs.cores,
             num_gpus=int(needs.gpus is not None),
             memory=needs.memory or None,

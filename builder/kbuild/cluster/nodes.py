@@ -33,6 +33,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     cores: int = 0
     memory: int = 0
     gpus: tuple[Capability, ...] | None = None  # The node must have a GPU of one of these kinds.
+    is_step: bool = False  # A step of a compile is brief, so it runs in a process that Ray has kept.
 
     def fits(self, node: Node) -> bool:
         enough = node.cores >= self.cores and node.memory >= self.memory

@@ -89,24 +89,35 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
             try:
                 return list(pool.map(function, items))
             except BaseException:
-                self._cancelled.set()
+                self.cancel()
                 raise
 
-    def call(self, task: str, needs: Needs, function: Callable[..., T], *arguments: object) -> tuple[T, str]:
+    def cancel(self) -> None:
+        """Make every call that is waiting raise `Cancelled`."""
+        self._cancelled.set()
+
+    def call(
+        self,
+        task: str,
+        needs: Needs,
+        function: Callable[..., T],
+        *arguments: object,
+        cancel: threading.Event | None = None,
+    ) -> tuple[T, str]:
         """Return the function's result and the node that ran it. It gets a listener after these arguments."""
         parts = [int(part) if isinstance(part, Shared) else pickle.dumps(part) for part in (function, *arguments)]
-        data, node = self._ask("call", task, needs, parts)
+        data, node = self._ask("call", task, needs, parts, cancel=cancel)
         result = pickle.loads(data)
         if isinstance(result, KbuildError):
             raise result
         return result, node
 
-    def _ask(self, method: str, *arguments: object) -> Any:
+    def _ask(self, method: str, *arguments: object, cancel: threading.Event | None = None) -> Any:
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         self._send((number, method, arguments))
         while not wait([answer], 0.2).done:
-            if self._cancelled.is_set():
+            if self._cancelled.is_set() or (cancel and cancel.is_set()):
                 raise Cancelled
             if not self._reader.is_alive() and not answer.done():
                 time.sleep(2)  # A dying head may take the driver with it a moment before its own port closes.

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec import structs
 from packaging.utils import canonicalize_name
 
 from kbuild.cluster.tasks import connected
 from kbuild.compiling.discovery import complete_for_failed
-from kbuild.compiling.dispatch import BuildOptions, build_cells
+from kbuild.compiling.dispatch import BuildOptions, build_cells, trace_path
 from kbuild.compiling.report import BuildReport
 from kbuild.errors import UsageError
 from kbuild.host.packages import Closure
@@ -40,6 +41,7 @@ def build(
     memory: str | None = None,
     env: Mapping[str, str] | None = None,
     no_cache: bool = False,
+    plain_nvcc: bool = False,
     locked: bool = False,
     debug_symbols: bool = False,
     install: PathLike | None = None,
@@ -56,6 +58,7 @@ def build(
         nvcc_threads=nvcc_threads,
         memory=memory,
         no_cache=no_cache,
+        plain_nvcc=plain_nvcc,
         debug_symbols=debug_symbols,
         shared_cache=shared_cache,
         shared_cache_read_only=shared_cache_read_only,
@@ -82,10 +85,12 @@ def build(
         results = tuple(build_cells(cell_jobs, options, cluster, notify))
         if not locked and complete_for_failed(cell_jobs, results, notify):
             results = tuple(build_cells(plan(), options, cluster, notify))
+    trace = trace_path(cell_jobs[0]) if any(result.files for result in results) else None
+    report = BuildReport(cells=results, trace=str(trace) if trace and trace.exists() else None)
     if target and results[0].path:
         _install(Path(results[0].path), target, notify)
-        return BuildReport(cells=results, installed=target.executable)
-    return BuildReport(cells=results)
+        return structs.replace(report, installed=target.executable)
+    return report
 
 
 def _install(wheel: Path, target: Interpreter, notify: Listener) -> None:

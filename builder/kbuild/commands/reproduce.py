@@ -31,4 +31,6 @@ def reproduce(
     if not is_hermetic(original.manifest.runner.name) or not is_hermetic(runner or "auto"):
         raise CannotCheckError("the host runner's compilers are not locked", fix="build and reproduce in a container")
     chosen = choose_runner(runner or "auto", original.manifest.recipe.build.image, None)
-    return rebuild(original, recipe, chosen, Session(budget=machine_budget(jobs), notify=notify, use_cache=False), out)
+    # Plain nvcc runs each compile, so a match also shows that splitting it into steps changed nothing.
+    session = Session(budget=machine_budget(jobs), notify=notify, use_cache=False, splits_compiles=False)
+    return rebuild(original, recipe, chosen, session, out)

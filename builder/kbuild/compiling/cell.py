@@ -1,8 +1,10 @@
 """Builds one cell from start to end: compile, pack, gate and deliver. A cached cell is only delivered."""
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +17,6 @@ from kbuild.compiling.dist import deliver
 from kbuild.compiling.gate import gate, recheck
 from kbuild.compiling.pack import pack
 from kbuild.compiling.report import CellResult, Failure, GateError, Origin
-from kbuild.compiling.shared_objects import sharing_objects
 from kbuild.errors import KbuildError, explained
 from kbuild.model.events import Progress
 from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Artifact, Source
@@ -23,6 +24,8 @@ from kbuild.store.shared import SharedCache
 from kbuild.system.files import sha256_file
 from kbuild.wheel.writer import write_tarball
 from kbuild.workspace.job import Job
+from kbuild.workspace.steps.costs import CompiledFile
+from kbuild.workspace.steps.remote import Workers
 from kbuild.workspace.third_party import IncompleteLockError
 from kbuild.workspace.tools import Tools
 from kbuild.workspace.workspace import Session, Workspace, cell_folder_of, open_workspace
@@ -77,12 +80,13 @@ def _reuse(job: Job, context: BuildContext, found: FinishedCell | None, origin: 
     return structs.replace(_deliver(job, context, FinishedCell(manifest, found.files)), status="cached", cache=origin)
 
 
-def build_cell(job: Job, tools: Tools, context: BuildContext) -> CellResult:
+def build_cell(job: Job, tools: Tools, context: BuildContext, workers: Workers | None = None) -> CellResult:
     started_at = time.time()
     log = None
     writable = backend_of(job.recipe).writes_to_sources
     try:
-        with open_workspace(job, tools, context.session, writable_sources=writable) as workspace:
+        with open_workspace(job, tools, context.session, writable_sources=writable) as opened:
+            workspace = dataclasses.replace(opened, shared=context.shared, workers=workers)
             log = str(cell_folder_of(job) / "build.log")
             # Another kbuild may have finished this cell while this one waited for the folder.
             result = from_cache(job, context) or _build(workspace, context)
@@ -105,8 +109,7 @@ def failure(job: Job, error: KbuildError | OSError) -> CellResult:
 
 
 def _build(workspace: Workspace, context: BuildContext) -> CellResult:
-    with sharing_objects(workspace, context.shared) as shared_workspace:
-        built = backend_of(workspace.job.recipe).build(shared_workspace)
+    built = backend_of(workspace.job.recipe).build(workspace)
     wheel = workspace.folder / "out" / built.job.wheel_name
     symbols = wheel.with_name(wheel.name + SYMBOLS_SUFFIX)
     try:
@@ -119,11 +122,20 @@ def _build(workspace: Workspace, context: BuildContext) -> CellResult:
         result = cache_and_deliver(
             workspace.job, context, FinishedCell(manifest, {wheel.name: wheel, symbols.name: symbols})
         )
-        return structs.replace(result, files=tuple(built.compiled))
+        return structs.replace(result, files=tuple(built.compiled), node=_busiest_node(built.compiled))
     finally:
         # A file that failed the gate must not be left lying about under a manylinux name.
         wheel.unlink(missing_ok=True)
         symbols.unlink(missing_ok=True)
+
+
+def _busiest_node(files: Sequence[CompiledFile]) -> str | None:
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for file in files:
+        for step in file.steps:
+            if step.node:
+                seconds[step.node] += step.seconds
+    return max(seconds, key=lambda node: seconds[node], default=None)
 
 
 def cache_and_deliver(job: Job, context: BuildContext, cell: FinishedCell) -> CellResult:

@@ -26,9 +26,9 @@ from kbuild.system.files import locked
 from kbuild.workspace.budget import machine_budget
 from kbuild.workspace.fingerprint import digest_of
 from kbuild.workspace.job import Job
-from kbuild.workspace.reuse import declares_sources
 from kbuild.workspace.third_party import (
     IncompleteLockError,
+    declares_sources,
     key_of,
     missing_source,
     used_sources,

@@ -1,5 +1,6 @@
 """Applies the user's options to a list of jobs, and sends them to this machine or to a cluster."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,15 @@ from kbuild.compiling.cell import BuildContext, failure
 from kbuild.compiling.remote import ClusterBuilder
 from kbuild.compiling.report import CellResult
 from kbuild.compiling.schedule import Builder, build_here, open_context, run_jobs
+from kbuild.compiling.timeline import TRACE, keep_files, trace_of
 from kbuild.errors import FailedError, UsageError
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.forms import PathLike
 from kbuild.store.shared import SharedCache
+from kbuild.system.files import write_atomic
 from kbuild.workspace.budget import machine_budget
 from kbuild.workspace.job import Job
-from kbuild.workspace.workspace import Session
+from kbuild.workspace.workspace import Session, cell_folder_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,7 @@ class BuildOptions:
     nvcc_threads: int | None = None
     memory: str | None = None
     no_cache: bool = False
+    plain_nvcc: bool = False
     debug_symbols: bool = False
     shared_cache: PathLike | None = None
     shared_cache_read_only: bool = False
@@ -51,7 +55,13 @@ def build_cells(
     compilers = options.jobs or recipe.build.jobs
     threads = options.nvcc_threads or recipe.build.nvcc_threads
     budget = machine_budget(compilers, threads, options.memory)
-    session = Session(budget=budget, notify=notify, use_cache=not options.no_cache, keep_symbols=options.debug_symbols)
+    session = Session(
+        budget=budget,
+        notify=notify,
+        use_cache=not options.no_cache,
+        keep_symbols=options.debug_symbols,
+        splits_compiles=not options.plain_nvcc,
+    )
     shared = None
     if options.shared_cache is not None and jobs[0].hermetic:
         shared = SharedCache(options.shared_cache, options.shared_cache_read_only, notify)
@@ -63,7 +73,18 @@ def build_cells(
     elif cluster:
         builder = ClusterBuilder(cluster, compilers, threads, budget.memory if options.memory else None)
     with open_context(jobs[0], session, Path(options.out), shared, options.keep_existing) as context:
-        return run_jobs(jobs, context, builder)
+        results = run_jobs(jobs, context, builder)
+    with contextlib.suppress(OSError):  # The wheels are there, so a full disk must not fail the build now.
+        for job, result in zip(jobs, results, strict=True):
+            if result.files:
+                keep_files(cell_folder_of(job), result.files)
+        if any(result.files for result in results):
+            write_atomic(trace_path(jobs[0]), trace_of(results))
+    return results
+
+
+def trace_path(job: Job) -> Path:
+    return cell_folder_of(job).with_name(TRACE)
 
 
 def _refuse(jobs: Sequence[Job], context: BuildContext) -> list[CellResult]:

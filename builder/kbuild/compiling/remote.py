@@ -1,9 +1,16 @@
-"""Builds cells on a cluster. The sources go there and the wheels come back through Ray, so no disk need be shared."""
+"""Builds cells on a cluster. Everything travels through Ray, so no disk need be shared.
 
+A cell's compile steps are spread over the nodes if this machine can run its build system. Otherwise one node
+builds it all.
+"""
+
+import contextlib
 import dataclasses
+import platform
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +21,9 @@ from kbuild.cluster.nodes import Needs
 from kbuild.cluster.tasks import Cluster
 from kbuild.compiling.cell import BuildContext, cache_and_deliver, failure
 from kbuild.compiling.cell_cache import FinishedCell, artifacts
+from kbuild.compiling.remote_steps import ClusterWorkers, SharedFiles
 from kbuild.compiling.report import CellResult
-from kbuild.compiling.schedule import open_context, run_jobs
+from kbuild.compiling.schedule import build_side_by_side, open_context, run_jobs
 from kbuild.errors import CannotCheckError, KbuildError
 from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.manifest import Builder, Manifest
@@ -23,6 +31,8 @@ from kbuild.store.shared import SharedCache
 from kbuild.workspace.budget import Budget
 from kbuild.workspace.fingerprint import this_kbuild
 from kbuild.workspace.job import Job
+from kbuild.workspace.steps.remote import Workers
+from kbuild.workspace.tools import ToolchainPool, Tools
 from kbuild.workspace.workspace import Session, cell_folder_of
 
 _USUAL_CORES = 8  # With more than this, too many cores are idle while a cell configures and links.
@@ -42,6 +52,7 @@ class _Request(Struct, frozen=True, kw_only=True):
     jobs: int | None
     threads: int | None
     use_cache: bool
+    splits_compiles: bool
     keep_symbols: bool
     shared: _SharedAddress | None
 
@@ -54,7 +65,7 @@ class _Reply(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ClusterBuilder:
-    """`jobs`, `threads` and `memory` are the user's limits for each cell."""
+    """`jobs`, `threads` and `memory` are the user's limits for each cell that is built whole on a node."""
 
     cluster: Cluster
     jobs: int | None
@@ -62,8 +73,38 @@ class ClusterBuilder:
     memory: int | None
 
     def __call__(self, jobs: Sequence[Job], context: BuildContext) -> list[CellResult]:
+        files = SharedFiles(self.cluster)
+        with ToolchainPool(context.session.notify) as toolchains, ThreadPoolExecutor(1) as beside:
+            spread = [ready for job in jobs if (ready := self._spread(job, toolchains, files, context.session))]
+            whole = [job for job in jobs if all(job.cell != other.cell for other, _, _ in spread)]
+            on_nodes = beside.submit(self._build_whole, whole, context)
+            try:
+                return [*build_side_by_side(spread, context, len(spread) + 1), *on_nodes.result()]
+            except BaseException:
+                self.cluster.cancel()
+                raise
+
+    def _spread(
+        self, job: Job, toolchains: ToolchainPool, files: SharedFiles, session: Session
+    ) -> tuple[Job, Tools, Workers] | None:
+        """Return None unless both this machine and the nodes can start the cell's container."""
+        with contextlib.suppress(KbuildError, OSError):  # Building it whole reports any error that remains.
+            job = self._for_cluster(job)
+            if job.host == platform.machine() and session.splits_compiles:
+                workers = ClusterWorkers(self.cluster, files, job)
+                if workers.can_isolate_steps(job.cell.id):
+                    tools = toolchains.tools_for(job)
+                    return (job, tools, workers) if tools.runner.isolation == "container" else None
+        return None
+
+    def _build_whole(self, jobs: Sequence[Job], context: BuildContext) -> list[CellResult]:
+        if not jobs:
+            return []
         sources = jobs[0].sources
-        files = self.cluster.share({name: sources.path(name).read_bytes() for name in sources.files})
+        try:
+            files = self.cluster.share({name: sources.path(name).read_bytes() for name in sources.files})
+        except KbuildError as error:
+            return [failure(job, error) for job in jobs]
         return self.cluster.map(lambda job: self._build(job, context, files), jobs)
 
     def _for_cluster(self, job: Job) -> Job:
@@ -96,6 +137,7 @@ class ClusterBuilder:
                 jobs=self.jobs,
                 threads=self.threads,
                 use_cache=context.session.use_cache,
+                splits_compiles=context.session.splits_compiles,
                 keep_symbols=context.session.keep_symbols,
                 shared=shared,
             )
@@ -130,7 +172,13 @@ def _on_node(request: _Request, sources: dict[str, bytes], notify: Listener) -> 
         pins = " ".join(f"{name}=={version}" for name, version in request.kbuild.libraries.items())
         raise CannotCheckError("a node's packages could give other bytes", fix=f"there, run: pip install {pins}")
     budget = Budget(request.needs.cores, request.needs.memory, request.jobs, request.threads)
-    session = Session(budget=budget, notify=notify, use_cache=request.use_cache, keep_symbols=request.keep_symbols)
+    session = Session(
+        budget=budget,
+        notify=notify,
+        use_cache=request.use_cache,
+        keep_symbols=request.keep_symbols,
+        splits_compiles=request.splits_compiles,
+    )
     with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
         job = _unpack(request.job, sources, Path(scratch).resolve() / "project")
         with open_context(job, session, Path(scratch, "dist"), _open_shared(request.shared, notify)) as context:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.findings import Finding
-from kbuild.workspace.launches import CompiledFile
+from kbuild.workspace.steps.costs import CompiledFile
 
 Origin = Literal["local", "shared", "out"]
 
@@ -36,7 +36,7 @@ class CellResult(Struct, frozen=True, kw_only=True):
     seconds: float = 0.0
     started_at: float | None = None  # The time in seconds since 1970.
     cache: Origin | None = None  # Where a cached cell was found.
-    node: str | None = None  # The node of a cluster that built it.
+    node: str | None = None  # The node of a cluster that built it, or that did most of its compiling.
     wheel: str | None = None  # The file's name.
     path: str | None = None
     manifest: str | None = None
@@ -53,6 +53,7 @@ class CellResult(Struct, frozen=True, kw_only=True):
 class BuildReport(Struct, frozen=True, kw_only=True):
     schema_version: int = 1
     cells: tuple[CellResult, ...]
+    trace: str | None = None  # The file that shows each step on a timeline, if anything was compiled.
     installed: str | None = None  # The interpreter that --install put the wheel into.
 
     @property

@@ -15,7 +15,8 @@ from kbuild.recipe.sources import test_files
 from kbuild.store.shared import SharedCache
 from kbuild.wheel.writer import write_tarball
 from kbuild.workspace.job import Job
-from kbuild.workspace.tools import ToolchainPool
+from kbuild.workspace.steps.remote import Workers
+from kbuild.workspace.tools import ToolchainPool, Tools
 from kbuild.workspace.workspace import Session
 
 _MOST_CELLS_AT_ONCE = 8
@@ -44,20 +45,29 @@ def open_context(
 
 def build_here(jobs: Sequence[Job], context: BuildContext) -> list[CellResult]:
     failed = []
-    ready = []
+    ready: list[tuple[Job, Tools, Workers | None]] = []
     with ToolchainPool(context.session.notify) as toolchains:
         # Downloads happen on this thread, where Ctrl-C reaches them.
         for job in jobs:
             try:
-                ready.append((job, toolchains.tools_for(job)))
+                ready.append((job, toolchains.tools_for(job), None))
             except (KbuildError, OSError) as error:
                 failed.append(failure(job, error))
         # Run one more cell than there are jobs, so that the cores stay busy while a cell links and packs.
-        with ThreadPoolExecutor(min(context.session.budget.jobs + 1, _MOST_CELLS_AT_ONCE)) as threads:
-            try:
-                return [*failed, *threads.map(lambda pair: build_cell(pair[0], pair[1], context), ready)]
-            finally:
-                context.session.cancel.set()
+        return [*failed, *build_side_by_side(ready, context, context.session.budget.jobs + 1)]
+
+
+def build_side_by_side(
+    ready: Sequence[tuple[Job, Tools, Workers | None]], context: BuildContext, at_once: int
+) -> list[CellResult]:
+    with ThreadPoolExecutor(min(at_once, _MOST_CELLS_AT_ONCE)) as threads:
+        futures = [threads.submit(build_cell, job, tools, context, workers) for job, tools, workers in ready]
+        try:
+            return [future.result() for future in futures]
+        except BaseException:
+            context.session.cancel.set()
+            threads.shutdown(cancel_futures=True)
+            raise
 
 
 def run_jobs(jobs: Sequence[Job], context: BuildContext, builder: Builder = build_here) -> list[CellResult]:

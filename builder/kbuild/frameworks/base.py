@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,14 +22,21 @@ from kbuild.recipe.find import RecipeFile
 from kbuild.recipe.project import Project
 
 
+@dataclass(frozen=True, kw_only=True)
+class SlowHeaders:
+    """Headers that can take most of a file's time to compile."""
+
+    name: str
+    folder: str  # A part of the path of each of them.
+    fix: str
+
+
 class Sdk:
     """A framework's installed files, and what they add to one cell's build. This base class adds nothing."""
 
     guard_file: ClassVar[str | None] = None  # A shipped file whose checks join the import guard.
+    slow_headers: ClassVar[SlowHeaders | None] = None
     identity = ""  # This changes whenever the files do.
-
-    def header_folders(self) -> list[Path]:
-        return []
 
     def cmake_variables(self) -> dict[str, str]:
         """The variables with which kbuild's CMake module links an extension to the framework."""

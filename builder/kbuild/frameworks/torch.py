@@ -12,7 +12,7 @@ from packaging.version import Version
 from kbuild.binary.library import read_library_file
 from kbuild.checks.verdict import Criteria
 from kbuild.errors import UsageError
-from kbuild.frameworks.base import Framework, Sdk
+from kbuild.frameworks.base import Framework, Sdk, SlowHeaders
 from kbuild.host.python import Interpreter
 from kbuild.host.torch_symbols import read_cuda_exports, read_torch_symbols
 from kbuild.inputs.base import MountedInput
@@ -49,6 +49,11 @@ def specifier_of(cell: Cell) -> str:
 
 class TorchSdk(Sdk):
     guard_file = "torch_guard.py"
+    slow_headers = SlowHeaders(
+        name="torch's headers",
+        folder="/torch/include/",
+        fix="Move the code that uses tensors into a .cpp file, and give the kernel's launcher pointers and a stream",
+    )
 
     def __init__(self, cell: Cell, folder: Path, path_in_build: str, cuda: CudaSymbols | None = None) -> None:
         """`cuda` has the libraries of the oldest torch that the wheel allows, if they are older than the build's."""
@@ -61,9 +66,6 @@ class TorchSdk(Sdk):
         self._target = target_macro(cell.torch_target) if cell.torch_target else ""
         self._standard = cxx_standard((folder / "share/cmake/Torch/TorchConfig.cmake").read_text())
         self.identity = f"{path_in_build} {self._build.version}"
-
-    def header_folders(self) -> list[Path]:
-        return [self._folder / "include"]
 
     def cmake_variables(self) -> dict[str, str]:
         return {

@@ -16,7 +16,7 @@ from kbuild.model.versions import major, nearest, numbers, padded
 if TYPE_CHECKING:
     from kbuild.inputs.conda import Channel
 
-_TOOLS = "cmake>=4.1 ninja>=1.12 ccache>=4.11 bash coreutils findutils grep sed bubblewrap"
+_TOOLS = "cmake>=4.1 ninja>=1.12 bash coreutils findutils grep sed bubblewrap"
 # setup.py files take these programs for granted. patchelf edits the search paths of libraries.
 _SCRIPTING = "git make patch patchelf which gawk tar gzip"
 _NVCC = "cuda-nvcc-impl"

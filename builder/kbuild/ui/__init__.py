@@ -4,9 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kbuild.ui import builds, ci, contents, errors, findings, progress, releases, setup, stores, testing
+    from kbuild.ui import builds, ci, contents, errors, findings, progress, releases, setup, stores, testing, timing
 
-__all__ = ["builds", "ci", "contents", "errors", "findings", "progress", "releases", "setup", "stores", "testing"]
+__all__ = [
+    "builds",
+    "ci",
+    "contents",
+    "errors",
+    "findings",
+    "progress",
+    "releases",
+    "setup",
+    "stores",
+    "testing",
+    "timing",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -12,14 +12,13 @@ from kbuild.ui import actions
 from kbuild.ui.console import block, console_on, field, line, table, text
 from kbuild.ui.errors import explain
 from kbuild.ui.findings import STYLES, show_findings
+from kbuild.ui.timing import show_timing
 
 if TYPE_CHECKING:
     from kbuild.commands.compile import CompileReport
     from kbuild.compiling.report import BuildReport, CellResult
     from kbuild.compiling.reproduce import ReproduceReport
     from kbuild.exporting.kernels import ExportReport
-
-_TOP_FILES = 3
 
 
 def near(path: str) -> str:
@@ -42,7 +41,7 @@ def show_failures(cells: "tuple[CellResult, ...]") -> None:
 
 def show_build(console: Console, report: "BuildReport") -> None:
     show_failures(report.cells)
-    _show_costliest_files(console, report)
+    show_timing(console, report, report.trace and near(report.trace))
     summary = []
     for cell in report.cells:
         status = (f"{cell.status:7}", STYLES[cell.status])
@@ -61,20 +60,6 @@ def show_build(console: Console, report: "BuildReport") -> None:
     if report.installed:
         line(console, ("installed ", "green"), f"for {report.installed}")
     actions.summarise("kbuild build", ["cell", "result", "time", "sha256"], summary)
-
-
-def _show_costliest_files(console: Console, report: "BuildReport") -> None:
-    compiled = [(cell.sm, file) for cell in report.cells for file in cell.files if not file.cached]
-    slowest = sorted(compiled, key=lambda pair: -pair[1].seconds)[:_TOP_FILES]
-    largest = sorted(compiled, key=lambda pair: -pair[1].object_size)[:_TOP_FILES]
-    rows = [
-        (file.source, sm, f"{file.seconds:.1f} s", format_size(file.peak_memory), format_size(file.object_size))
-        for sm, file in dict.fromkeys(slowest + largest)
-    ]
-    if rows:
-        measures = ["time", "peak memory", "object"]
-        table(console, ["slowest and largest files", "sm", *measures], rows, right=measures)
-        console.print()
 
 
 def show_compile(console: Console, report: "CompileReport") -> None:

@@ -1,6 +1,7 @@
 """One budget of cores and memory, which is shared by every compiler of every cell."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Hashable, Iterator
@@ -21,7 +22,8 @@ _USABLE_SHARE = 0.9
 class Claim:
     peak: int  # The memory that each thread is expected to need, in bytes.
     most_threads: int = 1
-    same_work: Hashable = None  # Claims that share this run in turn, so that the second finds the result cached.
+    owner: Hashable = None  # Claims that share this are steps of one file, and together count as one job.
+    priority: tuple[float, ...] = (math.inf,)  # Of the claims that fit, the highest starts first.
     threads: int = 0  # The number of threads that were granted.
 
 
@@ -60,23 +62,30 @@ class Budget:
             if claim.most_threads > 1:
                 time.sleep(_SETTLE_SECONDS)
             with self._changed:
-                while not (threads := self._grant(claim)):
+                while not (threads := self._grant_in_turn(claim)):
                     self._changed.wait(0.2)
                     if cancel.is_set():
                         raise Cancelled
                 claim.threads = threads
                 self._waiting.remove(claim)
                 self._running.append(claim)
+                self._changed.notify_all()
             yield threads
         finally:
             with self._changed:
                 (self._running if claim.threads else self._waiting).remove(claim)
                 self._changed.notify_all()
 
-    def _grant(self, claim: Claim) -> int:
-        if len(self._running) >= self.jobs:
+    def _grant_in_turn(self, claim: Claim) -> int:
+        threads = self._grant(claim)
+        if threads and any(other.priority > claim.priority and self._grant(other) for other in self._waiting):
             return 0
-        if claim.same_work and any(claim.same_work == other.same_work for other in self._running):
+        return threads
+
+    def _grant(self, claim: Claim) -> int:
+        owners = [other.owner or other for other in self._running]
+        siblings = owners.count(claim.owner)
+        if siblings >= self._most_threads or (not siblings and len(set(owners)) >= self.jobs):
             return 0
         cores = self._cores - sum(other.threads for other in self._running)
         memory = self.memory - sum(other.threads * other.peak for other in self._running)

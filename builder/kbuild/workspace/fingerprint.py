@@ -23,7 +23,7 @@ _CANNOT_CHANGE_A_WHEEL = (
     *("formats/signing.py", "formats/provenance.py", "formats/html.py", "system/cache_usage.py"),
     *("shipped/run_", "shipped/probe.py", "wheel/inspection.py", "wheel/sections.py"),
     *("compiling/report.py", "compiling/remote.py", "compiling/reproduce.py", "compiling/image.py"),
-    "compiling/discovery.py",
+    *("compiling/discovery.py", "compiling/timeline.py", "workspace/steps/advice.py"),
     *("binary/cubin.py", "model/kernels.py", "model/changes.py", "wheel/kernels.py", "wheel/origin.py"),
     *("model/benchmark.py", "shipped/launch_observer.py"),
     # These decide the recipe, the cell and the lock, which are in the key themselves.

@@ -1,125 +1,107 @@
-"""The server that `launch.c` talks to. It admits each compiler to the budget, and records what the compiler used."""
+"""Serves the launchers of one run of a build, and records what each compile cost."""
 
-import contextlib
 import os
-import socket
-import threading
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
-import msgspec
-
-from kbuild.system.files import write_atomic
+from kbuild.errors import KbuildError
+from kbuild.frameworks.base import SlowHeaders
 from kbuild.system.process import Cancelled
-from kbuild.workspace.budget import Budget, Claim
+from kbuild.workspace.steps.advice import advice_on, parsing_seconds
+from kbuild.workspace.steps.compiler import Compiler, Outcome
+from kbuild.workspace.steps.context import Compilation, Context
+from kbuild.workspace.steps.costs import CompiledFile, CompileStep
+from kbuild.workspace.steps.launcher import FileStatus, Launcher
+from kbuild.workspace.steps.plan import value_after
 
-# This is assumed for a file that has never been compiled here. One with a framework's full headers takes 3 GB.
-_UNKNOWN_PEAK = 2 << 30
-_MARGIN = 1.15
-
-
-class CompiledFile(msgspec.Struct, frozen=True, kw_only=True):
-    source: str
-    seconds: float
-    peak_memory: int  # The peak of its largest process, which is what each nvcc thread needs.
-    threads: int
-    cpu_seconds: float = 0.0
-    object_size: int = 0
-    cached: bool = False
-
-
-class Peaks:
-    """Remembers each source's peak memory from earlier builds."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._peaks = msgspec.json.decode(path.read_bytes(), type=dict[str, int])
-        except (OSError, msgspec.DecodeError):
-            self._peaks = {}
-
-    def expected(self, source: str) -> int:
-        known = self._peaks.get(source)
-        return int(known * _MARGIN) if known else max([_UNKNOWN_PEAK, *self._peaks.values()])
-
-    def learn(self, files: list[CompiledFile]) -> None:
-        if measured := {file.source: file.peak_memory for file in files if not file.cached}:
-            self._peaks = self._peaks | measured
-            write_atomic(self._path, msgspec.json.encode(self._peaks))
+ABANDONED = "kbuild stopped this compile, because another one failed"
 
 
 class Launches:
-    def __init__(self, budget: Budget, peaks: Peaks, tools_id: str, on_change: Callable[[], None]) -> None:
-        self._budget = budget
-        self._peaks = peaks
-        self._tools_id = tools_id
-        self._on_change = on_change
-        self._closed = threading.Event()
-        self.running: list[str] = []
+    """With `stops_early`, a failure stops the compiles that are waiting. The build system would wait for them all."""
+
+    def __init__(self, context: Context, slow_headers: SlowHeaders | None, *, stops_early: bool) -> None:
+        self._context = context
+        self._slow_headers = slow_headers
+        self._stops_early = stops_early
+        self._active: list[Compilation] = []
         self.finished: list[CompiledFile] = []
         self.just_failed = ""  # A source that did not compile. If others start after it, it was only a probe.
+        self.has_abandoned = False
+        self.error: KbuildError | None = None  # A fault of the cluster, which is none of the project's.
 
-    @contextlib.contextmanager
-    def serving(self, folder: Path) -> Iterator[bool]:
-        """Yields False on a file system that cannot hold a socket."""
-        (folder / "budget").unlink(missing_ok=True)
-        descriptor = os.open(folder, os.O_PATH)
-        with socket.socket(socket.AF_UNIX) as server:
-            try:
-                server.bind(f"/proc/self/fd/{descriptor}/budget")
-                server.listen(1024)
-                listening = True
-            except OSError:
-                listening = False
-            os.close(descriptor)
-            acceptor = threading.Thread(target=self._accept, args=(server,), daemon=True)
-            acceptor.start()
-            try:
-                yield listening
-            finally:
-                self._closed.set()
-                with contextlib.suppress(OSError):
-                    server.shutdown(socket.SHUT_RDWR)
-                acceptor.join(5)
-                (folder / "budget").unlink(missing_ok=True)
+    @property
+    def running(self) -> list[str]:
+        return [compilation.source for compilation in list(self._active) if compilation.running]
 
-    def _accept(self, server: socket.socket) -> None:
-        handlers = []
-        with contextlib.suppress(OSError):
-            while True:
-                handlers.append(threading.Thread(target=self._serve, args=(server.accept()[0],), daemon=True))
-                handlers[-1].start()
-        for handler in handlers:
-            handler.join()
+    def stop(self) -> None:
+        for compilation in list(self._active):
+            compilation.cancel.set()
 
-    def _serve(self, connection: socket.socket) -> None:
-        # A launcher that is killed closes its end, which gives its slot back.
-        with contextlib.suppress(OSError, ValueError, Cancelled), connection, connection.makefile("rb") as lines:
-            targets, _, source = lines.readline(8192).decode(errors="replace").rstrip("\n").partition(" ")
-            self.just_failed = ""
-            # A file with no GPU code is the same work in every cell that has the same tools.
-            same_work = None if int(targets) else (self._tools_id, source)
-            claim = Claim(self._peaks.expected(source), max(1, int(targets)), same_work)
-            with self._budget.slot(claim, self._closed) as threads:
-                started = time.monotonic()
-                self.running.append(source)
-                self._on_change()
-                try:
-                    connection.sendall(b"%d\n" % threads)
-                    kibibytes, cpu_ms, size, status = map(int, lines.readline(128).split())
-                finally:
-                    self.running.remove(source)
-                if status and not self.just_failed:
-                    self.just_failed = source
-                seconds = round(time.monotonic() - started, 3)
-                self.finished.append(
-                    CompiledFile(
-                        source=source,
-                        seconds=seconds,
-                        peak_memory=kibibytes * 1024,
-                        threads=threads,
-                        cpu_seconds=cpu_ms / 1000,
-                        object_size=size,
-                    )
-                )
+    def serve(self, launcher: Launcher) -> None:
+        command = launcher.greeting()
+        self.just_failed = ""
+        compilation = Compilation(self._context, command, value_after(command.argv, "-c"))
+        self._active.append(compilation)
+        try:
+            code, messages = self._compile(compilation, launcher)
+        finally:
+            self._active.remove(compilation)
+        if code < 0:
+            messages += os.fsencode(f"{compilation.source}: the compiler died due to signal {-code}\n")
+            code = 128 - code
+        launcher.finish(code, messages)
+
+    def _compile(self, compilation: Compilation, launcher: Launcher) -> tuple[int, bytes]:
+        compiler = Compiler(compilation, launcher)
+        try:
+            outcome = compiler.compile()
+        except Cancelled:
+            self.has_abandoned = True
+            return 1, f"{ABANDONED}\n".encode()
+        except KbuildError as error:
+            self.error = self.error or error
+            self.stop()
+            return 1, f"{error.message}\n".encode()
+        except OSError as error:
+            outcome = Outcome(code=1, messages=os.fsencode(f"{error}\n"))
+        if outcome.code:
+            self.just_failed = self.just_failed or compilation.source
+            if self._stops_early:
+                self.stop()
+        (status,) = launcher.look([compiler.output])
+        ran = [step for step in compilation.steps if not step.cache]
+        file = CompiledFile(
+            source=compilation.source,
+            seconds=round(busy_seconds(ran), 3),
+            peak_memory=max((step.peak_memory for step in ran), default=0),
+            threads=compilation.most_threads,
+            cpu_seconds=round(sum(step.cpu_seconds for step in ran), 3),
+            object_size=status.size if isinstance(status, FileStatus) else 0,
+            cached=not compilation.is_compiled,
+            steps=tuple(compilation.steps),
+            reason=outcome.reason,
+            advice=self._advice(compilation, outcome, launcher),
+        )
+        self.finished.append(file)
+        return outcome.code, outcome.messages
+
+    def _advice(self, compilation: Compilation, outcome: Outcome, launcher: Launcher) -> str:
+        if not (
+            self._slow_headers and outcome.trace and compilation.is_compiled and parsing_seconds(compilation.steps)
+        ):
+            return ""
+        opened = sorted(outcome.trace.opened)
+        statuses = zip(opened, launcher.look(opened), strict=True)
+        sizes = {path: status.size for path, status in statuses if isinstance(status, FileStatus)}
+        return advice_on(self._slow_headers, compilation.steps, sizes)
+
+
+def busy_seconds(steps: Sequence[CompileStep]) -> float:
+    """The time during which at least one of the steps ran."""
+    total = 0.0
+    reached = 0.0
+    for step in sorted(steps, key=lambda step: step.started_at):
+        end = step.started_at + step.seconds
+        total += max(0.0, end - max(reached, step.started_at))
+        reached = max(reached, end)
+    return total

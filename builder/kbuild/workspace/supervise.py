@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec import structs
 
@@ -11,7 +10,11 @@ from kbuild.errors import FailedError, KbuildError
 from kbuild.model import sandbox as paths
 from kbuild.model.forms import format_size
 from kbuild.system.process import Finished
-from kbuild.workspace.launches import CompiledFile, Launches, Peaks
+from kbuild.workspace.launches import ABANDONED, Launches
+from kbuild.workspace.steps.context import Context
+from kbuild.workspace.steps.costs import CompiledFile, Costs
+from kbuild.workspace.steps.launcher import serving
+from kbuild.workspace.steps.records import StepCache
 from kbuild.workspace.workspace import Workspace
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
@@ -25,6 +28,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 _KILLED = (-9, 137)
 _MOST_ERROR_LINES = 60
+_SLOW_SECONDS = 5
+_MOST_WAITING = 128
 
 
 @dataclass(frozen=True)
@@ -39,18 +44,25 @@ def run_build(
 ) -> list[CompiledFile]:
     """`start` prepares a build with the given number of jobs, and returns its command."""
     budget = workspace.session.budget
-    peaks = Peaks(workspace.object_cache / f"peaks-{workspace.job.cell.id}.json")
-    files: list[CompiledFile] = []
+    costs = Costs(workspace.object_cache / "costs.json")
+    files: dict[str, list[CompiledFile]] = {}
+    looks_ahead = True
     while True:
         limits = budget.limits
-        result, attempted, just_failed = _attempt(workspace, start, peaks)
-        if result.ok:
-            peaks.learn(files + attempted)
-            return _for_report(workspace, files + attempted)
-        source, message = first_failure(result, just_failed)
+        result, launches = _attempt(workspace, start, costs, looks_ahead=looks_ahead)
+        if launches.error:
+            raise launches.error
+        attempted = launches.finished
+        source, message = ("", "") if result.ok else first_failure(result, launches.just_failed)
         out_of_memory = bool(_OUT_OF_MEMORY.search(message))
         # A compiler that met an error stopped short of its peak.
-        peaks.learn([file for file in attempted if file.source != source or out_of_memory])
+        costs.learn([file for file in attempted if file.source != source or out_of_memory])
+        files = _with_attempt(files, attempted)
+        looks_ahead = False
+        if launches.has_abandoned and not _real_failures(result):
+            continue  # The project may have expected that failure, and then the compiles that were stopped are missing.
+        if result.ok:
+            return _for_report(workspace, [file for same_source in files.values() for file in same_source])
         if not out_of_memory and result.code not in _KILLED:
             raise explain(BuildFailure(_short_name(workspace, source), message, result.stdout))
         killed = f"the compiler of {_short_name(workspace, source) or 'a build step'} was killed for lack of memory"
@@ -60,13 +72,21 @@ def run_build(
                 fix=f"give the build more than {format_size(budget.memory)}, or split that file's instantiations",
                 output=workspace.with_users_paths(message),
             )
-        files = [file for file in files + attempted if file.source != source]
+        files.pop(source, None)
         workspace.warn(f"{killed}: trying again with --jobs {budget.jobs}")
 
 
+def _with_attempt(files: dict[str, list[CompiledFile]], attempted: list[CompiledFile]) -> dict[str, list[CompiledFile]]:
+    """A source that an earlier attempt compiled keeps that attempt's figures, since this one found it in the cache."""
+    latest: dict[str, list[CompiledFile]] = {}
+    for file in attempted:
+        latest.setdefault(file.source, []).append(file)
+    return latest | {source: same for source, same in files.items() if not all(file.cached for file in same)}
+
+
 def _attempt(
-    workspace: Workspace, start: Callable[[int], list[str]], peaks: Peaks
-) -> tuple[Finished, list[CompiledFile], str]:
+    workspace: Workspace, start: Callable[[int], list[str]], costs: Costs, *, looks_ahead: bool
+) -> tuple[Finished, Launches]:
     done = 0
     total = None
 
@@ -80,28 +100,52 @@ def _attempt(
             done, total = map(int, match.groups())
             show()
 
-    budget = workspace.session.budget
-    launches = Launches(budget, peaks, workspace.tools.id, show)
-    statistics = workspace.build_folder / "ccache.log"
-    statistics.unlink(missing_ok=True)
-    with launches.serving(workspace.folder / "tools") as serving:
-        # If the launchers cannot reach the server, only the number of jobs can keep the build within its memory.
-        jobs = budget.jobs if serving else max(1, min(budget.jobs, budget.memory // peaks.expected("")))
-        result = workspace.run(start(jobs), on_line)
-    hits = _cache_hits(statistics)
-    files = [structs.replace(file, cached=file.source in hits) for file in launches.finished]
-    return result, files, launches.just_failed
+    session = workspace.session
+    budget = session.budget
+    tools = workspace.tools
+    cache = StepCache(workspace.object_cache / "steps", workspace.shared) if workspace.job.hermetic else None
+    context = Context(
+        cell_id=workspace.job.cell.id,
+        tools_id=tools.id,
+        compilers_id=tools.compilers_id,
+        budget=budget,
+        costs=costs,
+        cache=cache,
+        reads_cache=session.use_cache,
+        splits=session.splits_compiles,
+        workers=workspace.workers,
+        on_change=show,
+    )
+    # An idle core should find a step waiting, although each compile spends a moment on this machine between its steps.
+    jobs = max(budget.jobs, 2 * workspace.workers.cores) if workspace.workers else budget.jobs
+    offered = max(jobs, _files_worth_ordering(costs)) if looks_ahead else jobs
+    launches = Launches(context, tools.sdk.slow_headers, stops_early=offered > jobs)
+    with serving(workspace.folder / "tools", launches.serve) as is_serving:
+        if not is_serving:  # Then only the number of jobs can keep the build within its memory.
+            offered = max(1, min(budget.jobs, budget.memory // costs.peak("", "")))
+        try:
+            result = workspace.run(start(offered), on_line)
+        finally:
+            launches.stop()
+    if cache:
+        cache.trim()
+    return result, launches
 
 
-def _cache_hits(log: Path) -> set[str]:
-    """ccache logs `# SOURCE`, and then one counter on each line."""
-    text = log.read_text(errors="replace") if log.is_file() else ""
-    return {entry.partition("\n")[0] for entry in re.split(r"^# ", text, flags=re.M) if "_cache_hit\n" in entry}
+def _files_worth_ordering(costs: Costs) -> int:
+    """kbuild can start the slowest file first only if the build system hands it all the files at once."""
+    seconds = costs.every_file().values()
+    return min(len(seconds), _MOST_WAITING) if max(seconds, default=0) >= _SLOW_SECONDS else 0
+
+
+def _real_failures(result: Finished) -> list[re.Match[str]]:
+    return [failure for failure in _NINJA_FAILURE.finditer(result.stdout) if ABANDONED not in failure[2]]
 
 
 def first_failure(result: Finished, just_failed: str) -> tuple[str, str]:
     """The source that did not compile, and what the compiler said about it."""
-    if failure := _NINJA_FAILURE.search(result.stdout):
+    if failures := _real_failures(result):
+        failure = failures[0]
         named = re.search(r""" -c (?!-)(?:["']([^"']+)["']|(\S+))""", failure[1])
         source = (named[1] or named[2]) if named else ""
         text = failure[2]
@@ -126,4 +170,8 @@ def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[Compile
     """The slowest file comes first. The stubs that stand for a framework's libraries are of no interest to users."""
     stubs = tuple(f"{mount.guest}/stubs/" for mount in workspace.tools.mounts)
     own = sorted((file for file in files if not file.source.startswith(stubs)), key=lambda file: -file.seconds)
-    return [structs.replace(file, source=_short_name(workspace, file.source)) for file in own]
+    top = f"{workspace.path(paths.SOURCES)}/"
+    return [
+        structs.replace(file, source=_short_name(workspace, file.source), reason=file.reason.replace(top, ""))
+        for file in own
+    ]

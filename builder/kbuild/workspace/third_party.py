@@ -1,5 +1,6 @@
 """Gives a build its third-party sources, and reads back which ones CMake asked for."""
 
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -86,3 +87,11 @@ def missing_source(build: Path) -> Wanted | None:
 
 def _read(path: Path) -> str:
     return "" if path.is_symlink() or not path.is_file() else path.read_text(errors="replace")
+
+
+def declares_sources(sources: Sources) -> bool:
+    """Whether the project's CMake might ask for third-party sources."""
+    names = [name for name in sources.files if name.endswith((".txt", ".cmake"))]
+    return any(
+        re.search(rb"(?im)^[^#\n]*\b(FetchContent|CPM)\w*\s*[()]", sources.path(name).read_bytes()) for name in names
+    )

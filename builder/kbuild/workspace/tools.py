@@ -16,15 +16,17 @@ from kbuild.inputs.sources.trees import cached_source
 from kbuild.inputs.toolchain import FIRST_CUDA_IN_WHEELS
 from kbuild.model.events import Listener
 from kbuild.model.lock import LockedSource, LockedToolchain
-from kbuild.model.sandbox import REQUIREMENTS_SITE, SITES, TARGET, Mount
+from kbuild.model.sandbox import SITES, Mount
 from kbuild.model.versions import major
 from kbuild.recipe.sources import Sources
 from kbuild.runners.base import RootFs, Runner
 from kbuild.runners.choose import start_runner
 from kbuild.runners.host import THIS_MACHINE, HostCuda, host_cuda
+from kbuild.workspace.fingerprint import digest_of, this_kbuild
 from kbuild.workspace.job import Job, inputs_of
 
-_HEADER_FOLDERS = ("include", "targets/*/include", "*/sysroot/usr/include", "lib/gcc/*/*/include")
+# These packages hold the programs that compile, and the libraries that those programs load.
+_COMPILERS = ("cuda-", "libnv", "gcc", "gxx", "libgcc", "libstdcxx", "binutils", "ld_impl", "sysroot", "gmp", "mpfr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +34,10 @@ class Tools:
     runner: Runner
     sdk: Sdk
     id: str  # This changes whenever the compilers or the headers do.
+    compilers_id: str  # This changes whenever the compilers do, but not with Python, the framework or other headers.
     includes: tuple[str, ...]  # The folders of Python's headers and of build.headers, as the compilers see them.
     mounts: tuple[Mount, ...] = ()  # The locked inputs.
     trees: Mapping[LockedSource, Sources] = field(default_factory=dict)  # The files of each third-party source.
-    header_folders: tuple[Path, ...] | None = None  # Every folder of headers on this machine, if all are known.
     host_cuda: HostCuda | None = None  # The toolkit, if it is this machine's own.
 
     @property
@@ -54,7 +56,7 @@ class ToolchainPool(contextlib.ExitStack):
         self._runners: dict[str, Runner | KbuildError] = {}
 
     def tools_for(self, job: Job) -> Tools:
-        return self._locked_tools(job) if job.hermetic else self._host_tools(job)
+        return self.locked_tools(job) if job.hermetic else self._host_tools(job)
 
     def fetch_inputs(self, job: Job, prefix: Path) -> dict[Path, Mount]:
         """Download the job's mounted inputs. Returns the mount of each one by its folder in the cache."""
@@ -71,7 +73,7 @@ class ToolchainPool(contextlib.ExitStack):
         wanted = (*job.lock.sources, *job.lock.sdists)
         return {locked: self.enter_context(cached_source(locked, self._notify)) for locked in wanted}
 
-    def _locked_tools(self, job: Job) -> Tools:
+    def locked_tools(self, job: Job, *, with_sources: bool = True) -> Tools:
         assert job.lock
         cell = job.cell
         if job.host != platform.machine():
@@ -87,21 +89,16 @@ class ToolchainPool(contextlib.ExitStack):
         includes = [f"{job.library_prefix}/include"]
         if cell.python:
             includes.append(f"{job.library_prefix}/include/python{cell.python}")
-        headers = [folder for pattern in _HEADER_FOLDERS for folder in runner.prefix().glob(pattern)]
-        if job.is_cross:
-            headers.append(runner.prefix().with_name(Path(TARGET).name) / "include")
-        headers += [mount.host for mount in mounts if mount.guest == REQUIREMENTS_SITE]
-        trees = self.fetch_sources(job)
-        headers += [tree.folder for tree in trees.values()]
+        trees = self.fetch_sources(job) if with_sources else {}
         inputs = [*(folder.name for folder in fetched), *(f"{key.at or key.name}={key.sha256}" for key in trees)]
         return Tools(
             runner=runner,
             sdk=sdk,
             id=" ".join([runner.rootfs.toolchain_id, *inputs, str(image)]),
+            compilers_id=_compilers_id(job),
             includes=tuple(includes),
             mounts=mounts,
             trees=trees,
-            header_folders=None if image else (*headers, *sdk.header_folders()),
         )
 
     def _host_tools(self, job: Job) -> Tools:
@@ -113,7 +110,7 @@ class ToolchainPool(contextlib.ExitStack):
         compilers = [Path(path).resolve() for path in (cuda.nvcc, shutil.which("c++")) if path]
         includes = (python.include,) if job.cell.python else ()
         identity = f"{compilers} {cuda.version} {python.executable} {sdk.identity}"
-        return Tools(runner=runner, sdk=sdk, id=identity, includes=includes, host_cuda=cuda)
+        return Tools(runner=runner, sdk=sdk, id=identity, compilers_id=identity, includes=includes, host_cuda=cuda)
 
     def _runner(self, name: str, locked: LockedToolchain, image: str | None) -> Runner:
         key = toolchain_id(locked)
@@ -127,6 +124,13 @@ class ToolchainPool(contextlib.ExitStack):
         if isinstance(runner, KbuildError):
             raise runner
         return runner
+
+
+def _compilers_id(job: Job) -> str:
+    assert job.lock
+    toolchain = job.lock.toolchain
+    packages = sorted(package.sha256 for package in toolchain.packages if package.name.startswith(_COMPILERS))
+    return digest_of(this_kbuild().digest, packages, toolchain.cuda_wheels, job.cell.cpu, job.recipe.build.image)
 
 
 def _wrong_machine(job: Job) -> CannotCheckError:

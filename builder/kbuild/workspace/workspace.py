@@ -15,26 +15,31 @@ from typing import TextIO
 from msgspec import structs
 
 from kbuild import shipped
-from kbuild.errors import DISK_FULL, FailedError
+from kbuild.errors import DISK_FULL
 from kbuild.inputs.cmake_hooks import HOOKS
-from kbuild.inputs.rootfs import triple_of
 from kbuild.model import sandbox as paths
 from kbuild.model.cells import UNKNOWN, import_name
 from kbuild.model.events import Listener, Notice, Progress
 from kbuild.model.sandbox import Mount, Sandbox
+from kbuild.recipe.project import Project
 from kbuild.recipe.sources import Sources, mirror
+from kbuild.store.shared import SharedCache
 from kbuild.system import cache
 from kbuild.system.files import locked, remove_tree
 from kbuild.system.process import Finished, run
 from kbuild.wheel.writer import EPOCH
 from kbuild.workspace.budget import Budget
 from kbuild.workspace.fingerprint import digest_of
+from kbuild.workspace.helpers import compiled_helpers
 from kbuild.workspace.job import Job
-from kbuild.workspace.reuse import names_that_steer_includes
+from kbuild.workspace.steps.remote import Workers
+from kbuild.workspace.steps.trace import Trace, read_trace, tracing_variables
 from kbuild.workspace.third_party import provide_named_sources, with_placed_sources
 from kbuild.workspace.tools import Tools
 
 STATE = ".kbuild"
+CONFIGURED = "configured"  # This file of a cell's folder describes how its build folder was configured.
+_TRACE = "trace"
 _USER = "kbuild"
 _ROOM_TO_COMPILE = 128 << 20
 
@@ -47,6 +52,7 @@ class Session:
     notify: Listener
     use_cache: bool = True
     keep_symbols: bool = False
+    splits_compiles: bool = True  # If not, each command goes to its compiler as it is.
     cancel: threading.Event = field(default_factory=threading.Event)
 
 
@@ -60,6 +66,8 @@ class Workspace:
     object_cache: Path  # All the project's cells share this folder of the cache.
     sandbox: Sandbox
     log: TextIO
+    shared: SharedCache | None = None
+    workers: Workers | None = None  # The cluster that runs the slow steps of its compiles.
     log_started: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -97,20 +105,25 @@ class Workspace:
         self.log.write(f"$ {shlex.join(argv)}\n")
         return run(self.tools.runner.command(self.sandbox, argv), on_line=log_line, cancel=self.session.cancel)
 
+    def run_traced(self, argv: Sequence[str]) -> tuple[Finished, Trace | None]:
+        """Also return what the command read, if that could be seen."""
+        env = self.sandbox.variables({} if self.job.hermetic else os.environ)
+        variables = tracing_variables(env, f"{self.path(paths.BUILD)}/{_TRACE}", self.path(paths.TOOLS))
+        result = self.with_env(variables).run(argv)
+        log = self.build_folder / _TRACE
+        trace = read_trace(log.read_bytes()) if log.is_file() and not log.is_symlink() else None
+        log.unlink(missing_ok=True)
+        return result, trace
+
     def forget_configuration(self) -> None:
         """Make the next build start from an empty build folder."""
-        (self.folder / "configured").unlink(missing_ok=True)
+        (self.folder / CONFIGURED).unlink(missing_ok=True)
 
     def empty_build(self) -> None:
-        """Empty the build folder, and compile the launcher into it. ccache brings the objects back."""
+        """Empty the build folder. The cache brings the objects back."""
         self.forget_configuration()
         for path in self.build_folder.iterdir():
             remove_tree(path)
-        # The launcher runs on this machine, whichever CPU the wheel is for.
-        compiler = f"{triple_of(self.job.host)}-gcc" if self.job.is_cross else "cc"
-        result = self.run([compiler, "-o", f"{self.path(paths.BUILD)}/launch", f"{self.path(paths.TOOLS)}/launch.c"])
-        if not result.ok:
-            raise FailedError("the C compiler does not work", fix=self.disk_fix() or "see above", output=result.tail())
 
     def disk_fix(self, output: str = "") -> str:
         """The fix for a full disk, if that is why a command failed."""
@@ -146,13 +159,18 @@ class Workspace:
         return text.replace(f"{self.path(paths.SOURCES)}/", f"{self.job.project.root}/")
 
 
+def state_folders(project: Project) -> tuple[Path, Path]:
+    """The two places where a project's cell folders can be."""
+    return project.folder / STATE, cache.entry_path("projects", digest_of(str(project.folder))[:24])
+
+
 def cell_folder_of(job: Job) -> Path:
     """Return `.kbuild/CELL` in the project, or a folder in the cache if that is read-only or would confuse nvcc."""
-    state = job.project.folder / STATE
+    state, in_cache = state_folders(job.project)
     # nvcc splits paths at commas and hands them to a shell. In a sandbox it never sees this path.
     confuses_nvcc = not job.hermetic and re.search(r"[^\w/.@+ -]", str(state))
     if confuses_nvcc or not os.access(state if state.exists() else job.project.folder, os.W_OK):
-        state = cache.entry_path("projects", digest_of(str(job.project.folder))[:24])
+        state = in_cache
     state.mkdir(parents=True, exist_ok=True)
     if not (state / ".gitignore").exists():
         (state / ".gitignore").write_text("*\n")
@@ -179,17 +197,18 @@ def open_workspace(
             Mount(folder / "tools", paths.TOOLS),
             build,
             Mount(folder / "tmp", paths.TEMP, writable=True),
-            Mount(objects / "ccache", paths.OBJECTS, writable=True),
+            Mount(objects / "headers", paths.OBJECTS, writable=True),
         )
         remove_tree(folder / "tmp")
         remove_tree(folder / "out")
+        remove_tree(objects / "ccache")  # kbuild 0.1 kept up to 20 GB there.
         for path in (folder / "out", *(mount.host for mount in own)):
             path.mkdir(parents=True, exist_ok=True)
         sources = with_placed_sources(job, tools.trees)
         mirror(sources, folder / "src")
         provide_named_sources(job, tools.trees, folder / "tools")
         mounts = (Mount(folder / "src", paths.SOURCES, writable=writable_sources), *own, *tools.mounts)
-        sandbox = Sandbox(mounts=mounts, env=_environment(job, sources, tools, session), cwd=tools.runner.path(build))
+        sandbox = Sandbox(mounts=mounts, env=_environment(job), cwd=tools.runner.path(build))
         workspace = Workspace(
             job=job,
             tools=tools,
@@ -200,36 +219,22 @@ def open_workspace(
             sandbox=sandbox,
             log=log_file,
         )
-        workspace.ship("launch.c", "strip.sh", "unit.h", "KbuildSources.cmake", *HOOKS.values())
+        workspace.ship("strip.sh", "unit.h", "KbuildSources.cmake", *HOOKS.values())
         # An engine runs the build as this user or as root. Both get one name, so that it cannot change a wheel.
         users = [f"{_USER}:x:{uid}:{uid}::{paths.TEMP}:/bin/bash\n" for uid in {0, os.getuid()}]
         workspace.put_tool("passwd", "".join(users).encode())
         tools.runner.provide(sandbox)
+        for name, program in compiled_helpers(job, tools, build).items():
+            workspace.put_tool(name, program, 0o755)
         yield workspace
 
 
-def _environment(job: Job, sources: Sources, tools: Tools, session: Session) -> dict[str, str]:
-    given = job.recipe.build.env
-    env = {"SOURCE_DATE_EPOCH": str(EPOCH), **given, "NINJA_STATUS": "[%f/%t] "}
+def _environment(job: Job) -> dict[str, str]:
+    env = {"SOURCE_DATE_EPOCH": str(EPOCH), **job.recipe.build.env, "NINJA_STATUS": "[%f/%t] "}
     if not job.hermetic:
         return env
     defaults = {"HOME": paths.TEMP, "LC_ALL": "C", "TZ": "UTC", "CMAKE_PREFIX_PATH": job.library_prefix}
     defaults |= {"USER": _USER, "LOGNAME": _USER}
     if job.is_cross:
         defaults["CMAKE_TOOLCHAIN_FILE"] = f"{paths.PREFIX}/bin/cross.cmake"
-    # ccache cannot see that a new file changes what an #include finds, so the names of such files join its key.
-    steering = names_that_steer_includes(sources, tools.header_folders)
-    ccache = {
-        "CCACHE_DIR": paths.OBJECTS,
-        "CCACHE_TEMPDIR": paths.TEMP,
-        "CCACHE_STATSLOG": f"{paths.BUILD}/ccache.log",
-        "CCACHE_COMPILERCHECK": f"string:{digest_of(tools.id, given, steering)}",
-        # Use the compiler's list of headers. Preprocessing would see only one __CUDA_ARCH__.
-        "CCACHE_DEPEND": "1",
-        "CCACHE_NOINODECACHE": "1",  # That cache trusts file times.
-        "CCACHE_IGNOREOPTIONS": "--threads=*",
-        "CCACHE_MAXSIZE": "20G",
-    }
-    if not session.use_cache:
-        ccache["CCACHE_RECACHE"] = "1"
-    return defaults | env | ccache
+    return defaults | env

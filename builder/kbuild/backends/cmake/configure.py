@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from kbuild.backends.causes import cmake_error, explained_failure
+from kbuild.backends.cmake import reuse
 from kbuild.backends.cmake.probes import start_from_probes
 from kbuild.model import sandbox as paths
 from kbuild.model.cells import known_families
-from kbuild.system.files import write_atomic
 from kbuild.workspace.budget import Claim
 from kbuild.workspace.fingerprint import digest_of, this_kbuild
+from kbuild.workspace.helpers import LAUNCHER
 from kbuild.workspace.postlink import BUILD_ID_MARK
-from kbuild.workspace.reuse import configure_inputs
 from kbuild.workspace.venv import provide_python
 from kbuild.workspace.workspace import Workspace
 
@@ -25,30 +25,27 @@ def configure(workspace: Workspace) -> None:
     options = _cmake_options(workspace)
     arguments = [*options, "-S", workspace.project_path, "-B", f"{workspace.path(paths.BUILD)}/cmake"]
     key = _configuration_key(workspace, arguments)
-    mark = workspace.folder / "configured"
-    needed = (mark, workspace.build_folder / "launch", workspace.build_folder / "cmake/build.ninja")
     session = workspace.session
-    if session.use_cache and all(path.exists() for path in needed) and mark.read_bytes() == key:
+    if session.use_cache and reuse.restore(workspace, key):
         return
     with session.budget.slot(Claim(_CMAKE_PEAK), session.cancel):
         workspace.progress("configuring")
         workspace.empty_build()
         start_from_probes(workspace, options)
-        result = workspace.run(arguments)
+        # The tracer is for this machine's CPU, so an emulated program could not load it.
+        result, trace = (workspace.run(arguments), None) if workspace.job.is_cross else workspace.run_traced(arguments)
     if not result.ok:
         output = cmake_error(result.stdout) or result.tail()
         where = workspace.job.project.folder / "CMakeLists.txt"
         raise explained_failure(workspace, "CMake could not configure the project", output, where=where)
-    write_atomic(mark, key)
+    reuse.remember(workspace, key, trace)
 
 
 def _cmake_options(workspace: Workspace) -> list[str]:
     runner = workspace.tools.runner
     build = workspace.path(paths.BUILD)
     tools = workspace.path(paths.TOOLS)
-    launcher = [f"{build}/launch", tools]
-    if workspace.job.hermetic:
-        launcher.append(runner.tool("ccache"))
+    launcher = [f"{tools}/{LAUNCHER}", tools]
     variables: dict[str, str | Sequence[str]] = {
         "CMAKE_BUILD_TYPE": "Release",
         **_python_variables(workspace),
@@ -102,8 +99,8 @@ def _cell_variables(workspace: Workspace) -> dict[str, str | Sequence[str]]:
     }
 
 
-def _configuration_key(workspace: Workspace, arguments: list[str]) -> bytes:
+def _configuration_key(workspace: Workspace, arguments: list[str]) -> str:
     job = workspace.job
     host = {} if job.hermetic else {name: os.environ.get(name) for name in _HOST_SETTINGS}
     tools = (this_kbuild().digest, workspace.tools.id, workspace.tools.runner.name)
-    return digest_of(tools, arguments, job.recipe.build.env, configure_inputs(workspace.sources), host).encode()
+    return digest_of(tools, arguments, job.recipe.build.env, list(workspace.sources.files), host)

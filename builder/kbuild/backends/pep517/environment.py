@@ -68,7 +68,7 @@ def set_up(workspace: Workspace, python: Python) -> Workspace:
 
 
 def reset(workspace: Workspace) -> None:
-    """Remove all that an earlier build left for this one to find. ccache makes that cheap."""
+    """Remove all that an earlier build left for this one to find. The cache makes that cheap."""
     sources = workspace.folder / "src"
     mirror(workspace.sources, sources)
     for name in workspace.sources.files:  # Cython and make decide by file times.
@@ -142,7 +142,8 @@ def _settings(workspace: Workspace) -> dict[str, object]:
         "targets": Targets(_archs(job), job.cell.ptx),
         "source_targets": source_targets(job),
         "nvcc": tools.host_cuda.nvcc if tools.host_cuda else None,
-        "ccache": [tools.runner.tool("ccache")] if job.hermetic else [],
+        "hermetic": job.hermetic,
+        "tools_id": tools.id,
         "includes": [f"{folder}/include" for folder in (cuda, *prefixes)],
         "libraries": [f"{cuda}/lib64", f"{cuda}/lib64/stubs", *(f"{folder}/lib" for folder in prefixes)],
         # pch.py counts builds by this value. If there is none, no precompiled header is used.

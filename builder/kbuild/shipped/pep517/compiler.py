@@ -1,7 +1,7 @@
 """Stands in for nvcc, cc and c++ in a project's own build: `compiler.py NAME ARGS...`.
 
 It gives nvcc the cell's architectures whatever the project asked for, keeps facts about this machine out of the
-output, and sends each compile through kbuild's budget and ccache.
+output, and sends each compile through kbuild's launcher.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-_INSIDE = "KBUILD_INSIDE_COMPILER"  # nvcc and ccache call the host compiler, and those calls must pass unchanged.
+_INSIDE = "KBUILD_INSIDE_COMPILER"  # nvcc calls the host compiler, and those calls must pass unchanged.
 _ARCH_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
 _FOR_ANOTHER_TOOL = ("-X", "--compiler-options", "--ptxas-options", "--linker-options")
 _COMPILES = {"-c", "--compile", "-dc", "--device-c", "-dw", "--device-w"}
@@ -32,6 +32,8 @@ _NATIVE = re.compile(r"-m(arch|tune|cpu)=native")
 _TORCH_LIBRARY = re.compile(r"-l(torch|c10)|.*/lib(torch|c10)\w*\.so$")
 # GCC uses a precompiled header only for the first thing in a file.
 _STARTS_WITH_TORCH = re.compile(rb"(?:\s|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*#\s*include\s*<torch/extension\.h>", re.S)
+# Build folders are named after the Python, which must not keep the cells of several Pythons from sharing their steps.
+_PYTHON_TAG = re.compile(r"(cpython-|cp|python)3\.?\d+t?")
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|/CompilerId|meson-private")  # Build systems try out compilers there.
 
 
@@ -64,6 +66,15 @@ def with_indirect_options(args: list[str]) -> Iterator[str]:
             yield word
 
 
+def without_python_version(word: str, settings: Settings) -> str:
+    """Follow a path into the virtual environment to the package itself, whose path is the same for every Python.
+
+    The preprocessed text names each header, so the cells of several Pythons could otherwise not share their steps.
+    """
+    found = re.fullmatch(rf"(-I|-isystem=?)?({re.escape(settings['tools'])}/venv/lib/.*)", word)
+    return (found[1] or "") + os.path.realpath(found[2]) if found else word
+
+
 def only_source(args: list[str]) -> str | None:
     operands = [word for before, word in itertools.pairwise(["", *args]) if before not in ("-include", "-o")]
     sources = list(filter(_SOURCE.fullmatch, operands))
@@ -83,7 +94,7 @@ def for_nvcc(args: list[str], settings: Settings, source: str | None, output: st
     args += [f"-gencode=arch=compute_{arch},code={code}_{arch}" for arch in targets["sass"]]
     args += [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in targets["ptx"]]
     if source and _COMPILES & set(args):
-        unit = "kbuild_" + hashlib.sha256(f"{name} {output}".encode()).hexdigest()[:32]
+        unit = "kbuild_" + hashlib.sha256(f"{name} {_PYTHON_TAG.sub('', output)}".encode()).hexdigest()[:32]
         args += [f"-Xfatbin=--ident={name}", f"--pre-include={settings['tools']}/unit.h", f"-DKBUILD_UNIT={unit}"]
     return args
 
@@ -98,13 +109,10 @@ def for_one_pass(args: list[str], settings: Settings) -> list[str]:
     return [*others, f"-gencode=arch=compute_{arch},code={code}_{arch}"]
 
 
-def for_compile(args: list[str], settings: Settings, source: str, output: str) -> list[str]:
-    """The launcher needs the source right after `-c`, and ccache needs a list that includes the system's headers."""
+def for_compile(args: list[str], settings: Settings, source: str) -> list[str]:
+    """The launcher needs the source right after `-c`."""
     relocatable = ["-rdc=true"] if {"-dc", "--device-c"} & set(args) else []
     args = [word for word in args if word != source and word not in _COMPILES]
-    args = ["-MD" if word == "-MMD" else word for word in args]
-    if not {"-MD", "--generate-dependencies-with-compile"} & set(args):
-        args += ["-MD", "-MF", f"{output}.d"]
     if target := settings.get("torch_target"):
         own = [word.partition("=")[2].rstrip("ULul") for word in args if word.startswith("-DTORCH_TARGET_VERSION=")]
         if any(re.fullmatch(r"0x[0-9a-fA-F]+", version) and int(version, 16) > int(target, 16) for version in own):
@@ -134,9 +142,10 @@ def command(name: str, real: str, args: list[str], settings: Settings) -> list[s
         args = [_NATIVE.sub("-fdiagnostics-color=never", word) for word in args]
         with Path(settings["build"], "notes.txt").open("a") as notes:
             notes.write("-march=native and its like were dropped, because the wheel must run on other CPUs\n")
+    args = [without_python_version(word, settings) for word in args]
     for folder in settings["includes"]:
         args += ["-isystem", folder]
-    if is_nvcc and settings["ccache"]:  # The sandbox has one host compiler, which nvcc finds by itself.
+    if is_nvcc and settings["hermetic"]:  # The sandbox has one host compiler, which nvcc finds by itself.
         args = split_off(args, ("-ccbin", "--compiler-bindir"))[0]
     if (_NO_CODE | _ONE_ARCHITECTURE) & set(args):
         return [real, *(for_one_pass(args, settings) if is_nvcc else args)]
@@ -156,9 +165,9 @@ def command(name: str, real: str, args: list[str], settings: Settings) -> list[s
         sys.exit("kbuild has seen all that it needs for the lock")
     path = Path(source)
     if settings["run"] and not is_nvcc and path.is_file() and _STARTS_WITH_TORCH.match(path.read_bytes()):
-        os.environ["CCACHE_PREFIX"] = f"{sys.executable} -I -S {Path(__file__).with_name('pch.py')}"
-    launcher = [f"{settings['build']}/launch", settings["tools"], *settings["ccache"]]
-    return [*launcher, real, *for_compile(args, settings, source, output)]
+        os.environ["KBUILD_COMPILE_PREFIX"] = f"{sys.executable} -I -S {Path(__file__).with_name('pch.py')}"
+    launcher = [f"{settings['tools']}/launch", settings["tools"]]
+    return [*launcher, real, *for_compile(args, settings, source)]
 
 
 def main() -> None:

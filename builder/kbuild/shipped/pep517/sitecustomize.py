@@ -86,5 +86,5 @@ if __name__ == "sitecustomize":
     if os.environ.pop("KBUILD_NUMBER_TEMP_FILES", None):
         import tempfile
 
-        # Backends compile in temporary folders, whose random names would reach the binaries and defeat ccache.
+        # Backends compile in temporary folders, whose random names would reach the binaries and defeat the cache.
         tempfile._name_sequence = map(str, itertools.count())  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""Runs each compile as separate steps, and takes those that it can from a cache."""
