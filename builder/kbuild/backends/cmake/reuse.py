@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from kbuild.model import sandbox as paths
+from kbuild.recipe.sources import LOCAL_SOURCES
 from kbuild.system.files import remove_tree, write_atomic
 from kbuild.workspace.steps.trace import Trace
 from kbuild.workspace.workspace import CONFIGURED, Workspace
@@ -58,7 +59,8 @@ def _sources_read(workspace: Workspace, trace: Trace | None) -> set[str]:
     is_whole = f"{workspace.job.project.prefix}CMakeLists.txt" in read
     if not is_whole or any(_BEYOND_THE_TRACE.search(sources.path(name).read_bytes()) for name in read):
         return set(sources.files)
-    return read
+    # CMake reaches these through a link, so the trace has them under another name.
+    return read | {name for name in sources.files if name.startswith(LOCAL_SOURCES)}
 
 
 def _contents(folder: Path) -> dict[bytes, tuple[int, int] | None]:
