@@ -1,4 +1,5 @@
-# podman, a private Docker daemon and an unprivileged user, for the runners' contract tests. A browser for the store's page.
+# podman, a private Docker daemon and an unprivileged user, for the runners' contract tests. A browser for the pages,
+# and an editor's language server and a debugger for `develop`.
 
 export KBUILD_TEST_USER=kbuild-test
 
@@ -7,7 +8,7 @@ install_engines() {
   apt-get update -qq
   apt-get install -y -qq --no-install-recommends \
     make gcc g++ git openssl python3 python3-venv podman runc docker.io uidmap fuse-overlayfs \
-    gcc-aarch64-linux-gnu libc6-dev-arm64-cross chromium >/dev/null
+    gcc-aarch64-linux-gnu libc6-dev-arm64-cross chromium clangd-19 gdb >/dev/null
   id "$KBUILD_TEST_USER" >/dev/null 2>&1 || useradd --create-home --groups docker "$KBUILD_TEST_USER"
 }
 

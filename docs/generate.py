@@ -24,6 +24,7 @@ from kbuild.commands.store import RemovalReport, StoreReport
 from kbuild.commands.verify import VerifyReport
 from kbuild.commands.why import WhyReport
 from kbuild.compiling.report import BuildReport
+from kbuild.developing.state import DevelopReport
 from kbuild.model.benchmark import BenchmarkResult
 from kbuild.model.fleet import Fleet, Machine
 from kbuild.model.lock import Lock
@@ -35,6 +36,8 @@ from kbuild.model.store import Catalog, Root
 from kbuild.publishing.report import PublishReport
 from kbuild.releasing.report import ReleaseReport
 from kbuild.store.check import CheckReport
+from kbuild.testing.run import TestReport
+from kbuild.testing.several import TestsReport
 
 ROOT = Path(__file__).parents[1]
 SCHEMAS = {
@@ -49,6 +52,7 @@ SCHEMAS = {
     "catalog": Catalog,
     "build-report": BuildReport,
     "compile-report": CompileReport,
+    "develop-report": DevelopReport,
     "diff-report": DiffReport,
     "export-report": ExportReport,
     "inspect-report": InspectReport,
@@ -60,6 +64,8 @@ SCHEMAS = {
     "store-report": StoreReport,
     "store-check-report": CheckReport,
     "store-removal-report": RemovalReport,
+    "test-report": TestReport,
+    "tests-report": TestsReport,
     "verify-report": VerifyReport,
     "why-report": WhyReport,
 }
@@ -137,6 +143,8 @@ def generated() -> dict[Path, str]:
             r"(?s)(?<=<!-- generated -->\n)(.*)(?=<!-- end -->)", (ROOT / "docs" / name).read_text()
         )
         files[ROOT / "docs" / name] = f"{before}{part}\n{after}"
+    # Other repositories call this copy by its name, and `kbuild init --ci` writes the package's.
+    files[ROOT / ".github/workflows/release.yml"] = (ROOT / "builder/kbuild/templates/ci/github-jobs.yml").read_text()
     return files
 
 

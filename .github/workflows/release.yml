@@ -1,5 +1,5 @@
 # Builds every cell on CPU runners, tests each wheel on the GPUs that it fits, and publishes once.
-# docs/ci.md shows how to call it.
+# The page "Release from CI" of kbuild's manual shows how to call it.
 name: kbuild release
 
 on:
@@ -82,17 +82,18 @@ jobs:
       tests: ${{ steps.plan.outputs.tests }}
     steps:
       - &checkout
-        uses: actions/checkout@v5
+        uses: actions/checkout@v7
         with:
           submodules: recursive
           persist-credentials: false
       - &python
-        uses: actions/setup-python@v6
+        uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - &install
         name: Install kbuild
         run: |
+          : "${REQUIREMENT:?say what pip installs kbuild from, such as kbuild @ git+URL@COMMIT}"
           python -m venv --clear "$RUNNER_TEMP/kbuild"
           "$RUNNER_TEMP/kbuild/bin/pip" install --quiet -- "$REQUIREMENT"
           echo "$RUNNER_TEMP/kbuild/bin" >>"$GITHUB_PATH"
@@ -128,7 +129,7 @@ jobs:
             if [[ $line == *=* ]]; then echo "::add-mask::${line#*=}" && export "${line?}"; fi
           done <<<"$VARIABLES"
           kbuild build --locked --sm "$SM" --cell "$CELLS"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ inputs.name }}--wheels-${{ matrix.name }}
           # Those of several jobs would overwrite each other. The release writes it again.
@@ -146,12 +147,12 @@ jobs:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.tests) }}
     steps:
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - *install
       # A runner of one's own keeps its workspace from job to job, and empties only this folder.
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: ${{ inputs.name }}--wheels-${{ matrix.name }}
           path: ${{ runner.temp }}/dist
@@ -159,8 +160,8 @@ jobs:
         env:
           GPU: ${{ matrix.gpu }}
         run: |
-          for wheel in "$RUNNER_TEMP"/dist/*.whl; do kbuild test "$wheel" --sm "$GPU"; done
-      - uses: actions/upload-artifact@v4
+          for wheel in "$RUNNER_TEMP"/dist/*.whl; do kbuild test "$wheel" --for-release --sm "$GPU"; done
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: ${{ inputs.name }}--receipts-${{ matrix.name }}-sm${{ matrix.gpu }}
@@ -176,7 +177,7 @@ jobs:
       - *checkout
       - *python
       - *install
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           pattern: ${{ inputs.name }}--*
           merge-multiple: true
@@ -200,7 +201,7 @@ jobs:
           fi
           unset VARIABLES SIGNING_KEY
           kbuild release --no-build
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: ${{ inputs.name }}-report

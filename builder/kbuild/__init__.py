@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kbuild.commands.build import build
     from kbuild.commands.cache import cache_usage, prune_cache
     from kbuild.commands.compile import compile
+    from kbuild.commands.develop import develop
     from kbuild.commands.diff import diff
     from kbuild.commands.doctor import doctor
     from kbuild.commands.export import export
@@ -42,16 +43,16 @@ if TYPE_CHECKING:
         store_sign,
         store_yank,
     )
-    from kbuild.commands.test import test
+    from kbuild.commands.test import test, test_each
     from kbuild.commands.verify import verify
     from kbuild.commands.why import why
 
 __all__ = [
-    "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "benchmark", "build",
-    "cache_usage", "compile", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock",
-    "plan", "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign",
-    "store_check", "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure",
-    "store_rollback", "store_sign", "store_yank", "test", "verify", "why",
+    "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "benchmark", "build", "cache_usage",
+    "compile", "develop", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock", "plan",
+    "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign", "store_check",
+    "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure", "store_rollback",
+    "store_sign", "store_yank", "test", "test_each", "verify", "why",
 ]  # fmt: skip
 _MODULE_OF = {"plan_pipeline": "plan_pipeline", "prune_cache": "cache"}
 

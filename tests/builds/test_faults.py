@@ -27,7 +27,7 @@ def assert_whole(dist, expected):
 
 
 def test_kill_9_at_each_step_and_resume(demo, project, cold_cache):
-    for step in ("configuring", "compiling binding.cpp", "scale_add.cu", "packing", "checking"):
+    for step in ("configuring", "compiling kernels/binding.cpp", "scale_add.cu", "packing", "checking"):
         with subprocess.Popen(
             [*KBUILD, "build", "--sm", "90", "-j1"], cwd=project, stderr=subprocess.PIPE, text=True
         ) as child:

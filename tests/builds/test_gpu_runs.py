@@ -45,11 +45,11 @@ def run(tmp_path, sandboxed, fake_gpus, monkeypatch):
     python, site = bare_python(tmp_path / "env")
     library = sandboxed("cc -shared -fPIC -DCUPTI a.c -ldl -o out", a_c=(ROOT / "tests/fake_cuda.c").read_text())
 
-    def run_kbuild(*args, cupti=True, code=0, **variables):
+    def run_kbuild(command, *args, cupti=True, code=0, **variables):
         if cupti:
             add_package(site, "cupti", files={"nvidia/cu13/lib/libcupti.so.13": library})
         env = fake_gpus(90) | {"CUDA_HOME": tmp_path} | variables
-        return kbuild(*args, "--python", python, env=env, code=code)
+        return kbuild(command, "--python", python, *args, env=env, code=code)
 
     return run_kbuild
 
@@ -181,3 +181,62 @@ def test_it():
 """
     replace_tests(wheel, forking)
     assert api.test(wheel, timeout=120).receipt.coverage.ran == 1
+
+
+def test_a_folder_is_tested_wheel_by_wheel(bundle, run, tmp_path):
+    good, bad = bundle(LAUNCHES_ONE), bundle("def test_it(): assert False", "0.2.0")
+    report = run("test", bad.parent, good, "--json", code=1).json
+    assert [test["receipt"]["verdict"] for test in report["tests"]] == ["fail", "pass"]
+    assert [receipt["qualifies"] for receipt in receipts_of(good)] == [True]
+
+
+def test_a_partial_run_leaves_no_receipt(bundle, run):
+    wheel = bundle(f"{LAUNCHES_ONE}\ndef test_broken(): assert False")
+    assert "1 passed, 0 failed" in run("test", wheel, "--", "-k", "not broken").stdout
+    assert receipts_of(wheel) == []
+
+
+# The real compute-sanitizer needs a GPU. It wrote this on an H200.
+BAD_WRITE = """\
+========= COMPUTE-SANITIZER
+========= Invalid __global__ write of size 4 bytes
+=========     at <unnamed>::scale_add_kernel(float *, long)+0x240 in /proc/self/cwd/kernels/scale_add.cu:11
+=========     by thread (1,0,0) in block (0,0,0)
+=========     Access to 0x48ea000204 is out of bounds
+========= ERROR SUMMARY: 1 error
+"""
+SANITIZER = """#!/bin/bash
+while [[ $1 == --* ]]; do [[ $1 == --log-file=* ]] && printf %s "$REPORT" >"${1#*=}"; shift; done
+exec "$@"
+"""
+
+
+@pytest.fixture
+def sanitizer(tmp_path, monkeypatch):
+    program = tmp_path / "sanitizer/compute-sanitizer"
+    program.parent.mkdir()
+    program.write_text(SANITIZER)
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+
+
+@pytest.mark.parametrize(
+    ("report", "code", "said", "verdicts"),
+    [
+        (BAD_WRITE, 1, "scale_add_kernel at kernels/scale_add.cu:11", {"fail"}),
+        ("========= COMPUTE-SANITIZER", 3, "did not check the whole run", set()),
+    ],
+)
+def test_passing_tests_are_not_enough_under_a_sanitizer(bundle, run, sanitizer, report, code, said, verdicts):
+    wheel = bundle(LAUNCHES_ONE)
+    assert said in run("test", wheel, "--sanitize", "memcheck", code=code, REPORT=report).stderr
+    assert {receipt["verdict"] for receipt in receipts_of(wheel)} == verdicts
+
+
+def test_a_recipe_can_require_a_sanitizer(bundle, run, sanitizer, tmp_path):
+    wheel = bundle(LAUNCHES_ONE, sanitize=["memcheck"])
+    run("test", wheel)
+    publish = ("publish", wheel, "--store", tmp_path / "store")
+    assert "the recipe also requires --sanitize memcheck" in kbuild(*publish, code=1).stderr
+    run("test", wheel, "--for-release", REPORT="========= ERROR SUMMARY: 0 errors")
+    kbuild(*publish)

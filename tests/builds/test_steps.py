@@ -52,7 +52,7 @@ class Shell:
             self.offered = jobs
             return ["bash", "-ec", script]
 
-        return run_build(self.workspace, start, lambda failure: FailedError("failed", output=failure.log))
+        return run_build(self.workspace, start, lambda failure: FailedError("failed", output=failure.log)).files
 
     def compile(self, command):
         """Return the names of the slow steps that had to run."""

@@ -210,7 +210,7 @@ def test_failures_say_why(project, file, text, said):
 
 
 def test_one_cells_failure_does_not_lose_the_others(project):
-    append(project / "kernels/scale_add.cu", "#if __CUDA_ARCH__ == 890\n#error not on Ada\n#endif")
+    append(project / "kernels/scale_add.cu", "#if __CUDA_ARCH__ == 890\n#error Ada is left out\n#endif")
     cells = kbuild("build", "--json", cwd=project, code=1).json["cells"]
     assert [cell["status"] for cell in cells] == ["failed", "built", "built"]
     assert len((project / "dist/SHA256SUMS").read_text().splitlines()) == 6

@@ -52,7 +52,7 @@ def describe_parameter(parameter):
     description = {
         "is a flag": facts.get("is_flag", False),
         "repeats": parameter.multiple,
-        "values": parameter.nargs,
+        "numbers of values": [1, "any"] if parameter.nargs == -1 else [parameter.nargs],
         "default": repr(facts["default"]),
         "variables": [variables] if isinstance(variables, str) else list(variables),
         "choices": list(facts["type"].get("choices", ())),

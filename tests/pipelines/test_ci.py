@@ -11,6 +11,7 @@ from actions import Run
 
 import kbuild as api
 from kbuild.errors import UsageError
+from kbuild.scaffold.pipelines import own_requirement
 from kbuild.shipped import DEFAULT_LOCK
 from support import ROOT, append, commit_all, git, kbuild, new_cache
 
@@ -54,9 +55,54 @@ def untested(store, sm):
 def test_the_workflow_and_its_example_pass_actionlint(programs, tmp_path):
     example = (ROOT / "docs/ci.md").read_text().split("```yaml\n")[1].partition("```")[0]
     append(tmp_path / ".github/workflows/caller.yml", example)
-    shutil.copy(WORKFLOW, tmp_path / ".github/workflows")
+    shutil.copy(WORKFLOW, tmp_path / ".github/workflows/kbuild-jobs.yml")
     git(tmp_path, "init", "-q")
     subprocess.run([programs / "actionlint", "-shellcheck", programs / "shellcheck"], cwd=tmp_path, check=True)
+
+
+def test_init_writes_a_github_workflow_that_passes_actionlint(programs, tmp_path):
+    git(tmp_path, "init", "-q")
+    report = kbuild("init", tmp_path / "in here/demo", "--ci=github", "--json").json
+    assert report["pipeline"] == [f"../../.github/workflows/kbuild{name}.yml" for name in ("", "-jobs")]
+    subprocess.run([programs / "actionlint", "-shellcheck", programs / "shellcheck"], cwd=tmp_path, check=True)
+    (job,) = yaml.safe_load((tmp_path / ".github/workflows/kbuild.yml").read_text())["jobs"].values()
+    assert job["with"]["recipe"] == "in here/demo"
+    assert (tmp_path / job["uses"]).read_text() == WORKFLOW.read_text()
+    assert "already has .github/workflows/kbuild.yml" in kbuild("init", tmp_path / "b", "--ci=github", code=2).stderr
+    assert not (tmp_path / "b").exists()
+
+
+def test_init_adds_a_gitlab_pipeline_to_a_project_and_its_first_job_runs(project, on_path):
+    report = api.init(project, ci="gitlab")
+    assert report.files == (".gitlab-ci.yml", ".kbuild-defaults.yml")
+    schema = [TOOLS / "check-jsonschema", "--builtin-schema=vendor.gitlab-ci"]
+    subprocess.run([*schema, *report.files], cwd=project, check=True)
+    main, defaults = (yaml.safe_load((project / name).read_text()) for name in report.files)
+    script = "\n".join([*defaults["default"]["before_script"], main["plan"]["script"]])
+    env = os.environ | on_path | main["variables"] | {"KBUILD_RUNS_ON": "h100=hopper"}
+    unset = subprocess.run(["sh", "-ec", script], cwd=project, env=env, capture_output=True, text=True)
+    assert "say what pip installs kbuild from" in unset.stderr
+    subprocess.run(["sh", "-ec", script], cwd=project, env=env | {"REQUIREMENT": "kbuild"}, check=True)
+    assert "hopper" in (project / "kbuild.yml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("origin", "requirement"),
+    [
+        (
+            {"url": "https://me:token@git.example/kbuild", "vcs_info": {"commit_id": "abc"}},
+            "git+https://git.example/kbuild@abc",
+        ),
+        ({"url": "https://files.example/kbuild-1-py3-none-any.whl"}, "https://files.example/kbuild-1-py3-none-any.whl"),
+        ({"url": "file:///home/me/kbuild-1-py3-none-any.whl"}, None),
+        ({}, None),
+    ],
+)
+def test_a_pipeline_installs_kbuild_from_where_this_one_came(tmp_path, monkeypatch, origin, requirement):
+    append(tmp_path / "kbuild-1.dist-info/METADATA", "Name: kbuild\nVersion: 1")
+    append(tmp_path / "kbuild-1.dist-info/direct_url.json", json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert own_requirement() == (requirement and f"kbuild[cloud] @ {requirement}")
 
 
 def test_the_workflows_jobs_share_only_artifacts(two_families, tmp_path, on_path, fake_gpus, keys):

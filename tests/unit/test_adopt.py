@@ -93,6 +93,7 @@ def wrapped(tmp_path, monkeypatch):
         "source_targets": {},
         **{key: [] for key in ("includes", "libraries")},
         "hermetic": False,
+        "profile": "release",
         "torch_target": None,
         "run": None,
         "build_id": "00",

@@ -1,5 +1,6 @@
 """`kbuild compile`, with the real NVRTC."""
 
+import re
 import sys
 
 import pytest
@@ -113,7 +114,7 @@ def test_an_instruction_that_the_gpu_lacks_fails_for_it_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "options", "said"),
-    [("none.cu", {}, "neither a CUDA file"), ("a.cu", {"sm": "h10"}, "not an SM"), ("a.cu", {"emit": "sas"}, "cubin")],
+    [("none.cu", {}, "neither a CUDA file"), ("a.cu", {"sm": "h10"}, "not an SM"), ("a.cu", {"emit": "exe"}, "cubin")],
 )
 def test_wrong_usage(tmp_path, file, options, said):
     append(tmp_path / "a.cu", "")
@@ -189,3 +190,14 @@ def test_an_include_by_macro_is_cached_only_if_it_is_the_toolkits(tmp_path, mean
     append(tmp_path / "own.h", "")
     append(tmp_path / "a.cu", f"#define HEADER(name) {meaning}\n#include HEADER(cstdint)\n__global__ void k() {{}}")
     assert [unit_of_a().cached, unit_of_a().cached] == [False, cached]
+
+
+def test_sass_is_shown_under_its_source_lines(tmp_path):
+    source = tmp_path / "twice.cu"
+    source.write_text("__global__ void twice(float* x) {\n  float read = x[threadIdx.x];\n  x[0] = __sinf(read);\n}\n")
+    shown = kbuild("compile", source, "--sm=90", "--sass", "--emit=sass", cwd=tmp_path).stdout
+    listing = (tmp_path / "twice.sm_90a.sass").read_text()
+    assert listing in shown
+    assert listing.startswith("twice(float*):")
+    assert re.search(r"// twice.cu:2  float read = x\[threadIdx.x\];\n(    .*\n)*    \w{4}  LDG", listing)
+    assert re.search(r"// twice.cu:3  x\[0\] = __sinf\(read\);\n(    .*\n)*    \w{4}  MUFU.SIN", listing)

@@ -28,6 +28,8 @@ HARMLESS = (
     "kbuild.cluster.",
     "kbuild.compiling.remote",
     "kbuild.compiling.timeline",
+    "kbuild.model.kernels",
+    "kbuild.wheel.kernels",
     "kbuild.workspace.steps.advice",
 )
 

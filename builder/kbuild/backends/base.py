@@ -12,7 +12,7 @@ from kbuild.model.wheel_facts import WheelFacts
 from kbuild.recipe.find import RecipeFile
 from kbuild.recipe.project import Declared
 from kbuild.workspace.job import Job
-from kbuild.workspace.steps.costs import CompiledFile
+from kbuild.workspace.supervise import Compiled
 from kbuild.workspace.workspace import Workspace
 
 
@@ -28,7 +28,7 @@ class Built:
     source_archs: dict[str, tuple[str, ...]]  # The sources that were compiled for only some architectures.
     tool_versions: dict[str, str]
     symbols: dict[str, Path]
-    compiled: list[CompiledFile]
+    compiled: Compiled
     unresolved_symbols: bool  # Whether the linker may have left symbols for the loader to find.
 
 

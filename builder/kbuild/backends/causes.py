@@ -50,6 +50,10 @@ def cmake_error(output: str) -> str:
 
 
 def _cause_in(job: Job, output: str) -> Cause | None:
+    for name in job.sources.files:
+        # CMake takes a semicolon for the end of a name, so its error shows only the part before or after it.
+        if ";" in name and "CMake Error" in output and any(f"{part}\n" in output for part in name.split(";") if part):
+            return f"CMake cannot use {name}, because its path holds the character ;", "rename it"
     if job.hermetic and (cause := missing_library(job, output)):
         return cause
     if job.hermetic and _OFFLINE.search(output):

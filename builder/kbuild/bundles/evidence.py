@@ -9,7 +9,7 @@ from kbuild.errors import FailedError
 from kbuild.model.events import Listener, Notice
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import FailedRun, GpuCode, Receipt
-from kbuild.model.recipe import DEFAULT_SUITES, suite_args
+from kbuild.model.recipe import DEFAULT_SUITES, Sanitizer, suite_args
 
 GPU_SUITES = ("smoke", "bounded", "full")  # Each suite includes the ones before it.
 
@@ -34,6 +34,8 @@ class Evidence(Struct, frozen=True):
     passed: list[Run] = []  # These passes are of the same bytes. Even one that does not count can clear a failure.
     passes: dict[str, Receipt] = {}  # The key is the architecture that was tested. The largest suite is kept.
     files: dict[str, bytes] = {}  # Every pass that counts, under its name in a store.
+    # These architectures have passed, but do not count until they pass under the sanitizers that the recipe requires.
+    unsanitized: dict[str, list[Sanitizer]] = {}
 
     def failures_of(self, arch: str) -> list[Receipt]:
         """A failure on a machine that loads none of the wheel's GPU code counts against every architecture."""
@@ -80,14 +82,22 @@ def standing_failures(runs: list[Run]) -> list[Run]:
 def read_evidence(bundle: Bundle, code: GpuCode, minimum_suite: str, notify: Listener) -> Evidence:
     runs = read_runs(bundle, notify)
     evidence = Evidence(code, standing_failures(runs), [run for run in runs if run.receipt.verdict == "pass"])
+    sanitized = set()
     for run in evidence.passed:
         receipt = run.receipt
         if objection := _objection(receipt, bundle.manifest):
             notify(Notice(f"{run.path.name} {objection}, so it does not count", warning=True))
+        elif receipt.sanitizer:
+            sanitized.add((code.loaded_by(receipt.capability), receipt.sanitizer))
+            evidence.files[run.lasting_name if receipt.file_name in evidence.files else receipt.file_name] = run.data
         elif arch := tested_architecture(receipt, code, minimum_suite):
             best = evidence.passes.get(arch, receipt)
             evidence.passes[arch] = max(best, receipt, key=lambda passed: GPU_SUITES.index(passed.suite))
             evidence.files[run.lasting_name if receipt.file_name in evidence.files else receipt.file_name] = run.data
+    for arch in list(evidence.passes):
+        if missing := [tool for tool in bundle.manifest.recipe.tests.sanitize if (arch, tool) not in sanitized]:
+            del evidence.passes[arch]
+            evidence.unsanitized[arch] = missing
     return evidence
 
 
@@ -97,7 +107,7 @@ def _objection(receipt: Receipt, manifest: Manifest) -> str:
     for suite in DEFAULT_SUITES:
         if suite == receipt.suite and receipt.suite_args not in (None, suite_args(manifest.recipe.tests, suite)):
             return f"was made with other arguments for the {suite} suite"
-    if receipt.gpu and (shortfall := coverage_shortfall(receipt, manifest)):
+    if receipt.gpu and not receipt.sanitizer and (shortfall := coverage_shortfall(receipt, manifest)):
         return f"falls short: {shortfall}"
     return ""
 

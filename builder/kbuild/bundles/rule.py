@@ -176,6 +176,10 @@ def require_qualified(candidates: Sequence[Candidate], stored: Mapping[str, Entr
         archs = [arch_name(arch) for arch, gpu in entry.tested.items() if not gpu and arch not in candidate.excused]
         if archs and not entry.untested_reason:
             lacking.append(f"{entry.file}: {', '.join(archs)}")
+            for arch, tools in candidate.evidence.unsanitized.items():
+                lacking.append(
+                    f"  {arch_name(arch)} has passed, but the recipe also requires --sanitize {' and '.join(tools)}"
+                )
     if lacking:
         raise FailedError(
             "GPU code has no passing receipt, so nothing was published",

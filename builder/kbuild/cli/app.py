@@ -56,6 +56,7 @@ def main() -> NoReturn:
             with contextlib.suppress(OSError):
                 stream.flush()
         os._exit(code)
+    gc.freeze()  # Otherwise the shutdown searches every imported module for garbage.
     sys.exit(code)
 
 

@@ -25,6 +25,7 @@ class _Lines(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 @option("--template NAME", "Start a new project from cuda (the default), tilelang, or ffi, which needs no torch.")
 @option("--name NAME", "Give a new project this name instead of its folder's.")
 @option("--torch VERSION", "Build an existing project against this torch, instead of the newest that it allows.")
+@option("--ci SYSTEM", "Also write a pipeline for github or gitlab. A project that has a recipe gets only that.")
 @options.reporting
 def init(as_json: bool, **request: Any) -> None:
     """Write a small new project, or the recipe for an existing one."""
@@ -69,6 +70,7 @@ def plan(as_json: bool, form: str | None, runs_on: tuple[str, ...], **request: A
 @group.command()
 @options.selectors
 @options.sandbox
+@options.profile
 @options.set_version
 @options.building
 @option("--plain-nvcc", "Give each compile to nvcc whole, instead of running its steps.", envvar="KBUILD_PLAIN_NVCC")
@@ -77,8 +79,31 @@ def plan(as_json: bool, form: str | None, runs_on: tuple[str, ...], **request: A
 @options.reporting
 def build(as_json: bool, **request: Any) -> int:
     """Build checked wheels, each with its manifest."""
+    options.point_to_profile(request["profile"])
     report = ui.progress.report(kbuild.build, request, ui.builds.show_build, as_json)
     return worst(exit_code(cell.error.kind) for cell in report.cells if cell.error)
+
+
+@group.command()
+@options.recipe
+@option("--sm SM...", "Build for this family or GPU. The default is this machine's GPU.", envvar="KBUILD_SM")
+@options.cuda
+@option("--torch VERSION...", "Use this torch version of the matrix. The default is the environment's.")
+@option("--python PATH", "Install into this environment instead of the active one.")
+@options.runner
+@options.profile
+@options.env
+@options.jobs
+@options.memory
+@option("--watch", "Stay, and build again whenever a file is saved.")
+@options.reporting
+def develop(as_json: bool, watch: bool, **request: Any) -> None:
+    """Install the project as an editable package, and write compile_commands.json."""
+    options.point_to_profile(request["profile"])
+    if watch:
+        ui.developing.watch(kbuild.develop, request, as_json)
+    else:
+        ui.progress.report(kbuild.develop, request, ui.developing.show_develop, as_json)
 
 
 @group.command()
@@ -98,7 +123,8 @@ def why(as_json: bool, **request: Any) -> None:
 @option("--define -D NAME[=VALUE]...", "Define a macro.")
 @option("--option FLAG...", "Pass a flag to NVRTC, such as `--option=-std=c++20`.")
 @option("--kernel NAME...", "Instantiate a template, such as `scan<float, 4>`.")
-@option("--emit KIND...", "Write the cubin, the ptx or the source.")
+@option("--emit KIND...", "Write the cubin, the ptx, the sass or the source.")
+@option("--sass", "Show the machine code, with each source line above its instructions.")
 @option("--out DIR", "Write those files to this folder instead of the current one.", default=".")
 @options.runner
 @options.host_python

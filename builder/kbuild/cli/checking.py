@@ -8,7 +8,7 @@ import click
 import kbuild
 from kbuild import ui
 from kbuild.cli import options
-from kbuild.cli.exits import BY_VERDICT, outcome
+from kbuild.cli.exits import BY_VERDICT, exit_code, outcome, worst
 from kbuild.cli.options import option
 
 group = click.Group()
@@ -69,19 +69,40 @@ def diff(as_json: bool, **request: Any) -> int:
     return outcome(failed=report.lost, unknown=report.unknown)
 
 
-@group.command()
-@click.argument("wheel")
+class _TakesPytestArguments(click.Command):
+    """click would add the words after `--` to the wheels."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:end])
+        except click.MissingParameter:  # As in any command, the wheel itself may follow `--`.
+            end = len(args)
+            rest = super().parse_args(ctx, args)
+        ctx.params["pytest_args"] = tuple(args[end + 1 :])
+        return rest
+
+
+@group.command(cls=_TakesPytestArguments)
+@click.argument("wheels", nargs=-1, required=True, metavar="WHEEL... [-- PYTEST_ARGUMENT...]")
 @options.suite("cpu, smoke (the default), bounded or full")
 @option("--python PATH", "Test under this interpreter, and borrow its torch.")
 @option("--fresh-torch", "Install the locked torch instead of borrowing one.")
 @option("--timeout SECONDS", "Count the suite as hung after this long.", type=click.IntRange(1))
 @option("--sm SM", "Test on this kind of GPU instead of the first that fits.")
+@option("--sanitize TOOL", "Run under compute-sanitizer's memcheck, racecheck, initcheck or synccheck.")
+@option("--for-release", "Also run under each sanitizer that the recipe requires.")
 @options.ray
 @options.reporting
-def test(as_json: bool, **request: Any) -> int:
-    """Test a wheel in a throwaway environment, and write a receipt."""
-    report = ui.progress.report(kbuild.test, request, ui.testing.show_test, as_json)
-    return outcome(failed=report.receipt.verdict == "fail", unknown=report.shortfall)
+def test(as_json: bool, wheels: tuple[str, ...], for_release: bool, **request: Any) -> int:
+    """Test each wheel that fits this machine in a throwaway environment, and write its receipt."""
+    if len(wheels) == 1 and not for_release and not Path(wheels[0]).is_dir():
+        report = ui.progress.report(kbuild.test, request | {"wheel": wheels[0]}, ui.testing.show_test, as_json)
+        return outcome(failed=report.receipt.verdict == "fail", unknown=report.shortfall)
+    request |= {"wheels": wheels, "for_release": for_release}
+    several = ui.progress.report(kbuild.test_each, request, ui.testing.show_tests, as_json)
+    codes = [outcome(failed=one.receipt.verdict == "fail", unknown=one.shortfall) for one in several.tests]
+    return worst([*codes, *(exit_code(found.kind) for found in several.not_tested if found.kind != "unfit")])
 
 
 @group.command()

@@ -36,6 +36,15 @@ def _note_debug(context: click.Context, _: click.Parameter, value: bool) -> None
         context.ensure_object(dict)["debug"] = True
 
 
+def point_to_profile(profile: str) -> None:
+    """In many tools --debug asks for a debug build, so say that it does not here."""
+    if (
+        profile == "release"
+        and click.get_current_context().get_parameter_source("debug") == ParameterSource.COMMANDLINE
+    ):
+        click.echo("note: --debug only shows kbuild's tracebacks. For cuda-gdb and gdb, use --profile debug", err=True)
+
+
 def _parse_pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     for value in values:
         if "=" not in value:
@@ -90,11 +99,18 @@ runner = option(
     "--runner NAME", "Compile in auto (the default), bwrap, podman, docker, inplace or host.", envvar="KBUILD_RUNNER"
 )
 jobs = option("--jobs -j N", "Run at most this many compilers at once.", type=COUNT, envvar=["KBUILD_JOBS", "MAX_JOBS"])
+memory = option("--memory SIZE", "Keep all compilers within this much memory, such as 32GB.", envvar="KBUILD_MEMORY")
 no_cache = option("--no-cache", "Compile everything again.", envvar="KBUILD_NO_CACHE")
 host_python = option("--python PATH", "With the host runner, build against this interpreter and its torch.")
 env = option("--env K=V...", "Set a variable in the build. It counts as an input.", callback=_parse_pairs)
 set_version = option(
     "--set-version VERSION", "Use this version instead of the project's own.", **_never_empty("KBUILD_SET_VERSION")
+)
+profile = option(
+    "--profile NAME",
+    "Build as for a release (the default), with lineinfo for profilers and sanitizers, or as debug for debuggers.",
+    default="release",
+    envvar="KBUILD_PROFILE",
 )
 sandbox = _together(runner, host_python, env)
 ray = option("--ray ADDRESS", "Work on this Ray cluster: HOST:PORT, ray://HOST:PORT or auto.", envvar="KBUILD_RAY")
@@ -102,7 +118,7 @@ building = _together(
     option("--out DIR", "Write the wheels to this folder. The default is dist.", default="dist", envvar="KBUILD_OUT"),
     jobs,
     option("--nvcc-threads N", "Give each nvcc this many threads.", type=COUNT, envvar="KBUILD_NVCC_THREADS"),
-    option("--memory SIZE", "Keep all compilers within this much memory, such as 32GB.", envvar="KBUILD_MEMORY"),
+    memory,
     no_cache,
     option("--debug-symbols", "Keep the debug symbols in a file beside the wheel."),
     option("--shared-cache URL", "Share cells and objects through this store.", envvar="KBUILD_SHARED_CACHE"),
@@ -123,6 +139,7 @@ against = option(
 public_url = option("--public-url URL", "Record where the store is served over HTTP, for its page and for pip.")
 trust = option("--trust FILE...", "Require this key's signature.", type=click.Path(), **_never_empty("KBUILD_TRUST"))
 target = _together(
+    option("--profile NAME", "Choose a lineinfo or debug build instead of a release build.", default="release"),
     option("--python PATH", "Choose the wheel for this environment."),
     option("--sm SM...", "Choose the wheel for this GPU instead of the visible ones, or for `all` families."),
 )

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import structs
-from packaging.utils import canonicalize_name
 
 from kbuild.cluster.tasks import connected
 from kbuild.compiling.discovery import complete_for_failed
 from kbuild.compiling.dispatch import BuildOptions, build_cells, trace_path
 from kbuild.compiling.report import BuildReport
 from kbuild.errors import UsageError
-from kbuild.host.packages import Closure
+from kbuild.host.packages import unmet_requirements
 from kbuild.host.python import Interpreter, find_interpreter
 from kbuild.inputs.index import install_wheel
 from kbuild.model.events import Listener, Notice, ignore
@@ -19,6 +18,7 @@ from kbuild.model.forms import PathLike, Words
 from kbuild.planning.jobs import plan_jobs, runner_for
 from kbuild.planning.load import load_project, with_version
 from kbuild.planning.selection import select_cells
+from kbuild.recipe.find import output_folder
 from kbuild.runners.choose import is_hermetic
 from kbuild.workspace.job import Job
 
@@ -34,6 +34,7 @@ def build(
     cell: Words = (),
     runner: str | None = None,
     python: PathLike | None = None,
+    profile: str = "release",
     set_version: str | None = None,
     out: PathLike = "dist",
     jobs: int | None = None,
@@ -53,7 +54,7 @@ def build(
     """Build the selected cells. A cell that fails is in the report, and does not stop the others."""
     project = with_version(load_project(recipe, env, cpu), set_version)
     options = BuildOptions(
-        out=out,
+        out=output_folder(out, recipe),
         jobs=jobs,
         nvcc_threads=nvcc_threads,
         memory=memory,
@@ -73,7 +74,7 @@ def build(
         python_version = python_version or target.short_version
     elif ray is not None:
         cpu = cpu or project.recipe.matrix.cpu  # A cluster may have every CPU of the matrix.
-    selection = select_cells(sm, cuda, torch, python_version, cpu, cell)
+    selection = select_cells(sm, cuda, torch, python_version, cpu, cell, profile)
     runner_choice = runner_for(project, runner, python)
     one_cell = "--install" if target else None
 
@@ -97,6 +98,5 @@ def _install(wheel: Path, target: Interpreter, notify: Listener) -> None:
     """Install the wheel alone, and name each of its requirements that the environment does not meet."""
     install_wheel(wheel, target.executable)
     name = wheel.name.partition("-")[0]
-    for unmet in Closure(target.path, target.markers).add(requirer="kbuild", lines=[name]).unmet:
-        if unmet.requirer == canonicalize_name(name):
-            notify(Notice(f"in {target.executable}, {unmet}", warning=True))
+    for unmet in unmet_requirements(name, target.path, target.markers):
+        notify(Notice(f"in {target.executable}, {unmet}", warning=True))

@@ -13,6 +13,7 @@ from kbuild.installing.installer import Installer
 from kbuild.installing.selection import Choice, Rejection, Selector
 from kbuild.installing.source import Trust, open_source
 from kbuild.installing.undo import installed_version
+from kbuild.model.cells import profile_named
 from kbuild.model.events import Listener, Notice, ignore
 from kbuild.model.forms import PathLike, Paths, Words
 from kbuild.model.store import DEFAULT_CHANNEL
@@ -36,6 +37,7 @@ def install(
     channel: str = DEFAULT_CHANNEL,
     python: PathLike | None = None,
     sm: Words = (),
+    profile: str = "release",
     trust: Paths = (),
     require_signed_catalog: bool = False,
     no_deps: bool = False,
@@ -49,7 +51,7 @@ def install(
     interpreter = find_interpreter(python)
     source = open_source(name, store, channel, trusted, notify)
     target = local_target(interpreter, sm)
-    selected = Selector(source, notify).choose({"local": target})
+    selected = Selector(source, notify, profile_named(profile)).choose({"local": target})
     choice = selected.machines["local"]
     entry = source.catalog.entry(choice.file) if choice else None
     considered = [entry] if entry else source.catalog.listed

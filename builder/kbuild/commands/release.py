@@ -11,6 +11,7 @@ from kbuild.planning.jobs import runner_for
 from kbuild.planning.load import load_project, with_version
 from kbuild.planning.selection import select_cells
 from kbuild.publishing.report import PublishOptions
+from kbuild.recipe.find import output_folder
 from kbuild.releasing.pipeline import ReleaseOptions, run_release
 from kbuild.releasing.report import ReleaseReport
 from kbuild.testing.rig import TestOptions
@@ -62,7 +63,7 @@ def release(
         store, channel, untested, key, max_size, public_url, repository_url, index_url, dry_run, waive_failures, fleet
     )
     building = BuildOptions(
-        out=out,
+        out=output_folder(out, recipe),
         jobs=jobs,
         nvcc_threads=nvcc_threads,
         memory=memory,

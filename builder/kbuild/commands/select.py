@@ -12,6 +12,7 @@ from kbuild.installing.fitting import Target, local_target
 from kbuild.installing.pins import requirements_files, uv_settings
 from kbuild.installing.selection import Selector, SelectReport
 from kbuild.installing.source import Trust, open_source
+from kbuild.model.cells import profile_named
 from kbuild.model.events import Listener, ignore
 from kbuild.model.fleet import Fleet
 from kbuild.model.forms import PathLike, Paths, Words, split
@@ -26,6 +27,7 @@ def select(
     fleet: PathLike | Fleet | None = None,
     python: PathLike | None = None,
     sm: Words = (),
+    profile: str = "release",
     trust: Paths = (),
     require_signed_catalog: bool = False,
     requirements: bool = False,
@@ -42,7 +44,9 @@ def select(
     if out is not None and not requirements:
         raise UsageError("--out is for requirements files", fix="add --requirements")
     source = open_source(name, store, channel, Trust(trusted_keys(trust), require_signed_catalog), notify)
-    report = Selector(source, notify).choose(_targets(fleet, python, sm), prefer_one=requirements or uv)
+    report = Selector(source, notify, profile_named(profile)).choose(
+        _targets(fleet, python, sm), prefer_one=requirements or uv
+    )
     pins = []
     if requirements:
         pins = requirements_files(report.machines, None if out is None else Path(out), notify)

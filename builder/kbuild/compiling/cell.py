@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
 
+from kbuild.backends.base import Built
 from kbuild.backends.choose import backend_of
 from kbuild.compiling import cell_cache
 from kbuild.compiling.cell_cache import FinishedCell
@@ -18,8 +19,10 @@ from kbuild.compiling.gate import gate, recheck
 from kbuild.compiling.pack import pack
 from kbuild.compiling.report import CellResult, Failure, GateError, Origin
 from kbuild.errors import KbuildError, explained
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.model.events import Progress
-from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Artifact, Source
+from kbuild.model.manifest import MANIFEST_SUFFIX, SYMBOLS_SUFFIX, TESTS_SUFFIX, Artifact, Manifest, Source
+from kbuild.model.sandbox import SOURCES
 from kbuild.store.shared import SharedCache
 from kbuild.system.files import sha256_file
 from kbuild.wheel.writer import write_tarball
@@ -108,25 +111,33 @@ def failure(job: Job, error: KbuildError | OSError) -> CellResult:
     )
 
 
-def _build(workspace: Workspace, context: BuildContext) -> CellResult:
+@contextlib.contextmanager
+def checked_wheel(workspace: Workspace) -> Iterator[tuple[Built, Path, Manifest]]:
+    """Compile, pack and check the cell. The wheel is there only until the block ends."""
     built = backend_of(workspace.job.recipe).build(workspace)
     wheel = workspace.folder / "out" / built.job.wheel_name
-    symbols = wheel.with_name(wheel.name + SYMBOLS_SUFFIX)
     try:
         pack(workspace, built, wheel)
         workspace.progress("checking")
-        manifest = gate(workspace, built, wheel)
-        if context.session.keep_symbols:
-            write_tarball(symbols, built.symbols)
-            manifest = structs.replace(manifest, symbols=_artifact(symbols.name, symbols))
-        result = cache_and_deliver(
-            workspace.job, context, FinishedCell(manifest, {wheel.name: wheel, symbols.name: symbols})
-        )
-        return structs.replace(result, files=tuple(built.compiled), node=_busiest_node(built.compiled))
+        yield built, wheel, gate(workspace, built, wheel)
     finally:
         # A file that failed the gate must not be left lying about under a manylinux name.
         wheel.unlink(missing_ok=True)
-        symbols.unlink(missing_ok=True)
+
+
+def _build(workspace: Workspace, context: BuildContext) -> CellResult:
+    with checked_wheel(workspace) as (built, wheel, manifest):
+        symbols = wheel.with_name(wheel.name + SYMBOLS_SUFFIX)
+        try:
+            if context.session.keep_symbols:
+                write_tarball(symbols, built.symbols)
+                manifest = structs.replace(manifest, symbols=_artifact(symbols.name, symbols))
+            cell = FinishedCell(manifest, {wheel.name: wheel, symbols.name: symbols})
+            result = cache_and_deliver(workspace.job, context, cell)
+        finally:
+            symbols.unlink(missing_ok=True)
+    files = built.compiled.files
+    return structs.replace(result, files=tuple(files), node=_busiest_node(files))
 
 
 def _busiest_node(files: Sequence[CompiledFile]) -> str | None:
@@ -169,7 +180,12 @@ def _deliver(job: Job, context: BuildContext, cell: FinishedCell) -> CellResult:
         size=manifest.wheel.size,
         runner=manifest.runner.name,
         findings=manifest.findings,
+        diagnostics=users_diagnostics(job, manifest),
     )
+
+
+def users_diagnostics(job: Job, manifest: Manifest) -> tuple[Diagnostic, ...]:
+    return tuple(found.with_folder(SOURCES, str(job.project.root)) for found in manifest.diagnostics)
 
 
 def _artifact(name: str, path: Path) -> Artifact:

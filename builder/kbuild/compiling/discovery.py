@@ -108,7 +108,7 @@ def _kind_of(project: Project, cell: Cell) -> str:
 
 def _complete_for_cell(project: Project, cell: Cell, runner: RunnerChoice, notify: Listener) -> set[str]:
     """Return the keys of the sources that the cell's CMake asks for."""
-    selection = Selection(sm=[cell.sm], cpu=[cell.cpu], ids=[cell.id])
+    selection = Selection(sm=[cell.sm], cpu=[cell.cpu], ids=[cell.id], profile=cell.profile)
     for _ in range(_MOST_ROUNDS):
         (job,) = plan_jobs(project, selection, runner, ignore, locked=True)
         with ToolchainPool(notify) as toolchains:

@@ -7,6 +7,7 @@ from msgspec import structs
 from kbuild.backends.base import Built
 from kbuild.backends.choose import backend_of
 from kbuild.checks.verdict import Criteria, check_wheel
+from kbuild.compiling.remarks import refuse_warnings, remarks_on
 from kbuild.compiling.report import GateError
 from kbuild.errors import CannotCheckError, FailedError
 from kbuild.model import manifest as parts
@@ -30,6 +31,7 @@ def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
             f"the build used nvcc {nvcc}, and the wheel would be labelled CUDA {job.cell.cuda}",
             fix="make matrix.cuda agree with the image, or with the compiler that the project chooses",
         )
+    refuse_warnings(workspace, built)
     (facts,) = read_wheels([wheel], ignore)
     backend_of(job.recipe).review(workspace, facts)
     sdk = workspace.tools.sdk
@@ -46,7 +48,9 @@ def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
     if advice := job.framework.advice(job.project, facts):
         workspace.warn(advice)
     manifest = sdk.add_to_manifest(_manifest(workspace, built, facts))
-    manifest = structs.replace(manifest, checked_with_inputs=criteria != Criteria(strict=True))
+    manifest = structs.replace(
+        manifest, checked_with_inputs=criteria != Criteria(strict=True), diagnostics=remarks_on(built, wheel, facts)
+    )
     return _record_check_results(manifest, report.findings)
 
 

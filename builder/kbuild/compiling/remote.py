@@ -164,7 +164,7 @@ def _receive(job: Job, context: BuildContext, reply: _Reply) -> CellResult:
         for name, path in files.items():
             path.write_bytes(reply.files[name])
         kept = cache_and_deliver(job, context, FinishedCell(manifest, files))
-    return structs.replace(result, path=kept.path, manifest=kept.manifest)
+    return structs.replace(result, path=kept.path, manifest=kept.manifest, diagnostics=kept.diagnostics)
 
 
 def _on_node(request: _Request, sources: dict[str, bytes], notify: Listener) -> _Reply:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kbuild.errors import FailedError, KbuildError
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.model.findings import Finding
 from kbuild.workspace.steps.costs import CompiledFile
 
@@ -46,6 +47,7 @@ class CellResult(Struct, frozen=True, kw_only=True):
     log: str | None = None
     files: tuple[CompiledFile, ...] = ()
     findings: tuple[Finding, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()  # The compilers' warnings and notes, even if the cell was cached.
     error: Failure | None = None
     lock_incomplete: bool = False  # It failed because it asked for something that `kbuild lock` can pin.
 

@@ -97,3 +97,9 @@ def link_tree(source: Path, target: Path) -> None:
         target.mkdir(exist_ok=True)
         for child in source.iterdir():
             link_tree(child, target / child.name)
+
+
+def unmet_requirements(name: str, folders: Sequence[str], markers: dict[str, str]) -> list[Unmet]:
+    """List the requirements of one installed package that these folders do not meet."""
+    unmet = Closure(folders, markers).add(requirer="kbuild", lines=[name]).unmet
+    return [found for found in unmet if found.requirer == canonicalize_name(name)]

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from kbuild.installing.fitting import Kind, Target, is_usable, kinds_of
 from kbuild.installing.source import Source
+from kbuild.model.cells import Profile
 from kbuild.model.events import Listener, Notice
 from kbuild.model.fleet import Fit, Status
 from kbuild.model.store import Entry
@@ -61,8 +62,9 @@ class _Pick(Struct, frozen=True):
 
 
 class Selector:
-    def __init__(self, source: Source, notify: Listener) -> None:
+    def __init__(self, source: Source, notify: Listener, profile: Profile = "release") -> None:
         self._source = source
+        self._profile = profile
         self._notify = notify
         self._specifier = source.wanted.specifier
         self._version: Callable[[str], Version] = functools.cache(Version)
@@ -111,6 +113,8 @@ class Selector:
         return self._vouched[entry.file][0] if entry.file in self._vouched else entry
 
     def _exclusion(self, entry: Entry) -> str | None:
+        if entry.profile != self._profile:
+            return f"profile: it is a {entry.profile} build, which only --profile {entry.profile} chooses"
         specifier = self._specifier
         if specifier and not list(specifier.filter([entry.version, entry.labelled_version], prereleases=True)):
             return f"version: it is not {specifier}"

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from msgspec import Struct, structs
 from packaging.version import Version
 
-from kbuild.errors import UsageError
+from kbuild.errors import UsageError, suggestion
 from kbuild.model import gpus
 from kbuild.model.arch import JIT, parse_gpu, plain_spelling, sass_runs_on
 from kbuild.model.recipe import Family, Recipe
@@ -14,6 +15,9 @@ from kbuild.model.versions import cuda_label, numbers
 
 MANYLINUX = "manylinux_2_28"
 UNKNOWN = "*"  # This stands for a name, version or tag that only the project's own build can tell.
+
+Profile = Literal["release", "lineinfo", "debug"]
+PROFILES: tuple[Profile, ...] = get_args(Profile)
 
 
 class Cell(Struct, frozen=True, kw_only=True):
@@ -26,6 +30,7 @@ class Cell(Struct, frozen=True, kw_only=True):
     torch_target: str | None  # The oldest torch that the wheel loads on, if it uses torch's stable ABI.
     python: str | None  # None if the wheel does not depend on the version of Python.
     cpu: str
+    profile: Profile = "release"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -35,6 +40,9 @@ class Cell(Struct, frozen=True, kw_only=True):
             labels["torch"] = f"torch{self.torch_target}stable"
         elif self.torch:
             labels["torch"] = f"torch{self.torch}"
+        # This label comes before the SM's, so that an installer which knows no profiles sorts it below the release.
+        if self.profile != "release":
+            labels["profile"] = self.profile
         if self.families:
             labels["sm"] = ".".join(f"sm{family}" for family in self.families)
         return labels
@@ -47,7 +55,7 @@ class Cell(Struct, frozen=True, kw_only=True):
     def variant(self) -> str:
         """The name of the group of wheels among which pip can choose by itself."""
         labels = self.labels
-        runtime = "-".join(labels[name] for name in ("torch", "cuda") if name in labels)
+        runtime = "-".join(labels[name] for name in ("torch", "cuda", "profile") if name in labels)
         return f"{runtime}/linux-{self.cpu}/{labels.get('sm', JIT)}"
 
     @property
@@ -87,6 +95,19 @@ class Selection(Struct, frozen=True, kw_only=True):
     python: Sequence[str] = ()
     cpu: Sequence[str] = ()
     ids: Sequence[str] = ()  # Globs of cell ids.
+    profile: Profile = "release"
+
+
+def profile_named(name: str) -> Profile:
+    for profile in PROFILES:
+        if name == profile:
+            return profile
+    raise UsageError(f"there is no profile '{name}'", where="--profile", fix=suggestion(name, PROFILES))
+
+
+def profile_of_variant(variant: str) -> Profile:
+    ending = variant.partition("/")[0].rpartition("-")[2]
+    return profile_named(ending) if ending in PROFILES else "release"
 
 
 def import_name(project: str) -> str:

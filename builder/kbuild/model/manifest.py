@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kbuild.model.binaries import LibrarySummary
 from kbuild.model.cells import Cell
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.model.findings import Finding
 from kbuild.model.forms import FileName, Sha256, form
 from kbuild.model.lock import CellLock
@@ -116,6 +117,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     members: tuple[Member, ...]
     recipe: Recipe
     toolchain: ToolchainFacts
+    diagnostics: tuple[Diagnostic, ...] = ()  # The compilers' warnings and notes, with the sandbox's paths.
 
     @property
     def base_version(self) -> str:

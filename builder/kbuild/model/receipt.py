@@ -51,13 +51,14 @@ class Coverage(Struct, frozen=True, kw_only=True):
         return f"{self.ran} of {self.total} kernels ran"
 
 
-class Conditions(Struct, frozen=True, kw_only=True):
+class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A pass says nothing about a failure unless all of these were the same."""
 
     suite: str
     gpu: TestedGpu | None
     python: str
     torch: str
+    sanitizer: str = ""
 
     @property
     def machine(self) -> str:
@@ -86,6 +87,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     # Older receipts have neither of these. Only a pass on a GPU has a coverage.
     suite_args: tuple[str, ...] | None = None
     coverage: Coverage | None = None
+    sanitizer: str = ""  # The suite ran under this tool of compute-sanitizer. Such a pass does not qualify by itself.
 
     @property
     def file_name(self) -> str:
@@ -93,7 +95,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
         gpu = self.capability
         machine = f".sm{gpu[0]}{gpu[1]}" if gpu else ""
         suite = re.sub(r"[^a-z]", "", self.suite)  # A receipt from elsewhere must not choose where a file goes.
-        return f"{self.wheel.file}.{suite}{machine}{RECEIPT_SUFFIX}"
+        tool = f".{re.sub(r'[^a-z]', '', self.sanitizer)}" if self.sanitizer else ""
+        return f"{self.wheel.file}.{suite}{machine}{tool}{RECEIPT_SUFFIX}"
 
     def lasting_name(self, data: bytes) -> str:
         """Return a name that no other run takes, even when the receipts of several machines are copied together."""
@@ -105,7 +108,9 @@ class Receipt(Struct, frozen=True, kw_only=True):
 
     @property
     def conditions(self) -> Conditions:
-        return Conditions(suite=self.suite, gpu=self.gpu, python=self.python, torch=self.torch)
+        return Conditions(
+            suite=self.suite, gpu=self.gpu, python=self.python, torch=self.torch, sanitizer=self.sanitizer
+        )
 
 
 class FailedRun(Struct, frozen=True, kw_only=True):
@@ -135,7 +140,8 @@ class FailedRun(Struct, frozen=True, kw_only=True):
 
     @property
     def summary(self) -> str:
-        text = f"failed its {self.conditions.suite} suite on {self.conditions.machine}"
+        tool = f" under {self.conditions.sanitizer}" if self.conditions.sanitizer else ""
+        text = f"failed its {self.conditions.suite} suite{tool} on {self.conditions.machine}"
         return f"{text}, which was waived: {self.waiver}" if self.waiver else text
 
     def is_repeated_by(self, receipt: Receipt) -> bool:

@@ -1,6 +1,6 @@
 """The types of the recipe. Its parser, its JSON Schema and its reference page are all derived from them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
@@ -14,6 +14,8 @@ RECIPE_VERSION = 1
 Cpu = Literal["x86_64", "aarch64"]
 RunnerName = Literal["auto", "bwrap", "podman", "docker", "inplace", "host"]
 SuiteName = Literal["cpu", "smoke", "bounded", "full"]
+Sanitizer = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
+SANITIZERS: tuple[Sanitizer, ...] = get_args(Sanitizer)
 
 Arch = Annotated[str, form(ARCH_PATTERN, "an architecture such as 89, 90a or 100f", sm=True)]
 Archs = Annotated[tuple[Arch, ...], Meta(min_length=1)]
@@ -134,6 +136,7 @@ class Build(Struct, frozen=True, kw_only=True):
     source_sm: Annotated[
         dict[Text, Archs], _doc("For pep517, maps globs of sources to the only architectures that they compile for.")
     ] = {}
+    warnings: Annotated[Literal["show", "error"], _doc("With `error`, a compiler's warning fails the build.")] = "show"
     image: Annotated[Image | None, _doc("Your own image for podman and Docker, pinned by digest.")] = None
     runner: Annotated[RunnerName, _doc("Where the compilers run.")] = "auto"
     jobs: Annotated[
@@ -185,6 +188,10 @@ class Tests(Struct, frozen=True, kw_only=True):
     kernel_coverage: Annotated[
         Percentage, _doc("The percentage of the wheel's kernels that must run for a receipt to count.")
     ] = 0.0
+    sanitize: Annotated[
+        tuple[Sanitizer, ...],
+        _doc("The [sanitizers](debugging.md) under which the smoke suite must pass for a release."),
+    ] = ()
     suites: dict[SuiteName, Suite] = {}
     benchmarks: Benchmarks = field(default_factory=Benchmarks)
 

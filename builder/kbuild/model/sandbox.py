@@ -22,6 +22,8 @@ SITES = (REQUIREMENTS_SITE, FRAMEWORK_SITE)  # If both hold a package, the first
 CUDA_HOME = f"{TOOLS}/cuda"
 PASSWD = f"{TOOLS}/passwd"  # /etc/passwd leads here, because the id of the user is not known before the build.
 TEMP = "/tmp"
+# A wheel may not depend on where it was built, so its line tables name sources from the folder in which a tool runs.
+FROM_THE_CURRENT_FOLDER = "/proc/self/cwd"
 MOUNT_POINTS = (SOURCES, BUILD, TOOLS, TORCH, CUDA_LIBRARIES, OBJECTS, *SITES, TEMP)
 
 # The folder of the CUDA toolkit that holds the headers and libraries for each CPU.

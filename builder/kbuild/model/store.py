@@ -15,6 +15,7 @@ from packaging.version import Version
 from kbuild.errors import FailedError, UsageError
 from kbuild.model.arch import ARCH_PATTERN, JIT, arch_name
 from kbuild.model.binaries import Image
+from kbuild.model.cells import Profile, profile_of_variant
 from kbuild.model.forms import CudaVersion, FileName, Sha256, form
 from kbuild.model.receipt import FailedRun, GpuCode, merged_failures
 
@@ -111,6 +112,10 @@ class Entry(Struct, frozen=True, kw_only=True):
     def shown_failures(self) -> tuple[FailedRun, ...]:
         """These stand, or were waived. A failure that a later pass cleared is of no concern to users."""
         return tuple(failure for failure in self.failures or () if not failure.passed_at)
+
+    @property
+    def profile(self) -> Profile:
+        return profile_of_variant(self.variant)
 
     @property
     def labelled_version(self) -> str:

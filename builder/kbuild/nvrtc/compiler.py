@@ -15,12 +15,13 @@ from msgspec import Struct, structs
 
 from kbuild import shipped
 from kbuild.errors import CannotCheckError
-from kbuild.nvrtc.log import Diagnostic, read_diagnostics
+from kbuild.model.diagnostics import Diagnostic
+from kbuild.nvrtc.log import read_diagnostics
 from kbuild.system import cache
 from kbuild.system.files import write_atomic
 from kbuild.system.process import Command, run
 
-_INSTALL = "pip install 'kbuild[compile]', which brings cuda-bindings, NVRTC and CUDA's headers"
+INSTALL = "pip install 'kbuild[compile]', which brings cuda-bindings, NVRTC, nvdisasm and CUDA's headers"
 _QUERY_PERSONALITY = ctypes.c_ulong(0xFFFFFFFF)
 _ADDR_NO_RANDOMIZE = 0x40000
 _MOST_HEADERS = 8  # A precompiled header of CUTLASS takes 0.3 GB.
@@ -46,9 +47,9 @@ class Compiled(Struct, frozen=True, kw_only=True):
 
 class Nvrtc:
     def __init__(self, use_cache: bool) -> None:
-        bindings = _package_folders("cuda.bindings")
+        bindings = package_folders("cuda.bindings")
         if not bindings:
-            raise CannotCheckError("`kbuild compile` needs cuda-bindings, which is not installed", fix=_INSTALL)
+            raise CannotCheckError("`kbuild compile` needs cuda-bindings, which is not installed", fix=INSTALL)
         headers = _cuda_headers()
         self.includes = [folder for folder in (headers, headers / "cccl") if folder.is_dir()]
         installed = [*bindings, *self.includes, *headers.parent.glob("lib*/libnvrtc.so*"), Path(__file__)]
@@ -77,7 +78,7 @@ class Nvrtc:
         return hashlib.sha256(msgspec.json.encode((self._id, parts))).hexdigest()
 
 
-def _package_folders(package: str) -> list[Path]:
+def package_folders(package: str) -> list[Path]:
     with contextlib.suppress(ModuleNotFoundError):
         if spec := importlib.util.find_spec(package):
             return list(map(Path, spec.submodule_search_locations or ()))
@@ -85,12 +86,12 @@ def _package_folders(package: str) -> list[Path]:
 
 
 def _cuda_headers() -> Path:
-    homes = [folder / "cu13" for folder in _package_folders("nvidia")]
+    homes = [folder / "cu13" for folder in package_folders("nvidia")]
     for home in filter(None, [*homes, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]):
         folder = Path(home, "include")
         if (folder / "crt").is_dir() and ((folder / "cuda/std").is_dir() or any(folder.glob("*/cuda/std"))):
             return folder
-    raise CannotCheckError("`kbuild compile` needs CUDA's headers, which are not installed", fix=_INSTALL)
+    raise CannotCheckError("`kbuild compile` needs CUDA's headers, which are not installed", fix=INSTALL)
 
 
 def _fix_addresses() -> bool:
@@ -115,7 +116,7 @@ def _run(unit: Unit, header: Path | None = None) -> Compiled:
             header.unlink(missing_ok=True)
             return _run(unit)
         if not result.ok:
-            raise CannotCheckError("NVRTC does not work here", fix=_INSTALL, output=result.tail(3))
+            raise CannotCheckError("NVRTC does not work here", fix=INSTALL, output=result.tail(3))
         log = Path(folder, "log").read_text(errors="replace")
         cubin = Path(folder, "cubin").read_bytes()
         ptx = Path(folder, "ptx").read_bytes()

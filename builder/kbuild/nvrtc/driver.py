@@ -15,7 +15,7 @@ from kbuild.model.recipe import Recipe
 from kbuild.nvrtc.compiler import Nvrtc
 from kbuild.nvrtc.cuda import unit_for
 from kbuild.nvrtc.work import CompileOptions, UnitResult, Work, compile_work
-from kbuild.recipe.find import NoRecipeError, find_recipe
+from kbuild.recipe.find import NoRecipeError, find_recipe, recipe_folder
 from kbuild.recipe.resolve import resolve
 
 
@@ -53,7 +53,7 @@ def compile_file(
 def _read_recipe(given: PathLike | None) -> tuple[Recipe, list[Path]]:
     """Return the recipe and, inside a project, its folder. Loading the whole project would slow every start."""
     try:
-        file = find_recipe(Path(given or "."))
+        file = find_recipe(Path(given or recipe_folder()))
     except NoRecipeError:
         if given is not None:
             raise

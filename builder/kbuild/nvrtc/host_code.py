@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.nvrtc.compiler import Compiled, Nvrtc, Unit
-from kbuild.nvrtc.log import Diagnostic
 
 # This matches comments, literals and directives, in which a brace means nothing.
 _NOT_CODE = (

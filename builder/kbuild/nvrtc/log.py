@@ -5,19 +5,12 @@ import re
 from msgspec import Struct
 
 from kbuild.binary.demangle import demangle
+from kbuild.model.diagnostics import Diagnostic
 
 _DIAGNOSTIC = re.compile(
     r"(?m)^(\S.*?)\((\d+)\): (?:catastrophic )?(error|warning)(?: #[\w-]+)?: (.*)((?:\n[ \t]+\S.*)*)"
 )
 _FROM_PTXAS = re.compile(r"(?m)^ptxas.*?(error|fatal|warning) *: (.*)")
-
-
-class Diagnostic(Struct, frozen=True, kw_only=True):
-    file: str
-    line: int | None
-    severity: str  # This is "error" or "warning".
-    message: str
-    context: str = ""  # This shows the source line, and the instantiations that led there.
 
 
 class KernelUse(Struct, frozen=True, kw_only=True):

@@ -7,13 +7,15 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from kbuild.errors import UsageError, suggestion
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.nvrtc.compiler import Nvrtc, Unit
 from kbuild.nvrtc.host_code import retry_without_host_code
-from kbuild.nvrtc.log import Diagnostic, KernelUse, kernel_uses
+from kbuild.nvrtc.log import KernelUse, kernel_uses
+from kbuild.nvrtc.sass import annotated_sass
 from kbuild.planning.options import SandboxOptions
 from kbuild.system.files import write_atomic
 
-_SUFFIXES = {"cubin": "cubin", "ptx": "ptx", "source": "cu"}
+_SUFFIXES = {"cubin": "cubin", "ptx": "ptx", "sass": "sass", "source": "cu"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class CompileOptions:
     flags: tuple[str, ...]
     kernels: tuple[str, ...]  # The templates of a CUDA file to instantiate.
     emit: list[str]
+    shows_sass: bool
     out: Path
     use_cache: bool
     sandbox: SandboxOptions  # TileLang kernels are lowered there.
@@ -50,13 +53,15 @@ class UnitResult(Struct, frozen=True, kw_only=True):
     kernels: tuple[KernelUse, ...]
     diagnostics: tuple[Diagnostic, ...]
     written: tuple[str, ...]
+    sass: str = ""  # On request, this is the machine code with the source's lines.
 
 
 def compile_work(nvrtc: Nvrtc, work: Work, options: CompileOptions) -> tuple[UnitResult, str]:
     """Return the result, and a warning for the user if there is one."""
     started = time.monotonic()
     is_tilelang = bool(work.shared_memory)
-    flags = (f"-arch=sm_{work.arch}", *work.unit.options, *options.flags)
+    needs_sass = options.shows_sass or "sass" in options.emit
+    flags = (f"-arch=sm_{work.arch}", *work.unit.options, *options.flags, *(["-lineinfo"] if needs_sass else []))
     unit = structs.replace(work.unit, options=flags, kernels=() if is_tilelang else options.kernels)
     compiled = nvrtc.compile(unit)
     warning = ""
@@ -64,7 +69,8 @@ def compile_work(nvrtc: Nvrtc, work: Work, options: CompileOptions) -> tuple[Uni
         compiled, warning = retry_without_host_code(nvrtc, unit, compiled)
     if not compiled.cubin and any(name.startswith(("torch/", "ATen/", "c10/")) for name in unit.shims):
         warning = "NVRTC cannot compile torch's headers, so they were left out. Give kernels pointers and sizes"
-    contents = {"cubin": compiled.cubin, "ptx": compiled.ptx, "source": unit.source.encode()}
+    sass = annotated_sass(compiled.cubin, unit) if needs_sass and compiled.cubin else ""
+    contents = {"cubin": compiled.cubin, "ptx": compiled.ptx, "sass": sass.encode(), "source": unit.source.encode()}
     files = {options.out / f"{work.stem}.sm_{work.arch}.{_SUFFIXES[kind]}": contents[kind] for kind in options.emit}
     written = [path for path in files if files[path]]
     for path in written:
@@ -78,6 +84,7 @@ def compile_work(nvrtc: Nvrtc, work: Work, options: CompileOptions) -> tuple[Uni
         kernels=kernel_uses(compiled.log, work.shared_memory) if compiled.cubin else (),
         diagnostics=tuple(compiled.diagnostics),
         written=tuple(map(str, written)),
+        sass=sass if options.shows_sass else "",
         seconds=round(time.monotonic() - started, 3),
     )
     return result, warning

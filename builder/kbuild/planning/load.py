@@ -13,7 +13,7 @@ from kbuild.frameworks.choose import framework_of
 from kbuild.model.forms import PathLike, Words, split
 from kbuild.model.recipe import Recipe
 from kbuild.recipe.declared import valid_requirements
-from kbuild.recipe.find import NoRecipeError, RecipeFile, find_recipe
+from kbuild.recipe.find import NoRecipeError, RecipeFile, find_recipe, recipe_folder
 from kbuild.recipe.project import Project
 from kbuild.recipe.resolve import resolve
 
@@ -23,7 +23,7 @@ def load_project(given: PathLike | None = None, env: Mapping[str, str] | None = 
 
     `env` is added to the recipe's variables. `cpus` is used if the recipe names no CPU, in place of this machine's.
     """
-    file = find_recipe(Path(given or "."))
+    file = find_recipe(Path(given or recipe_folder()))
     recipe = file.decode()
     folder = (file.file.path.parent / recipe.project.path).resolve()
     _check_folder(file, recipe, folder)

@@ -41,6 +41,7 @@ def plan_cells(recipe: Recipe, selection: Selection) -> list[Cell]:
                 torch_target=recipe.build.torch_target if stable and torch else None,
                 python=None if stable else python,
                 cpu=cpu,
+                profile=selection.profile,
             )
             if len(cells) > MOST_CELLS:
                 raise UsageError(f"the matrix has over {MOST_CELLS} cells", fix="split the recipe into several")

@@ -122,7 +122,7 @@ def gitlab(shards: Sequence[Shard], runners: Runners, recipe: list[str], selecto
         build = "kbuild build --locked --out=dist " + shlex.join([*recipe, f"--sm={first.sm}", f"--cell={shard.ids}"])
         jobs[f"build {shard.name}"] = _gitlab_job("build", build, runners.by_cpu.get(first.cpu), "dist/")
         for gpu, tags in shard.testers.items():
-            script = f'for wheel in dist/*.whl; do kbuild test "$wheel" --sm={gpu} || exit; done'
+            script = f'for wheel in dist/*.whl; do kbuild test "$wheel" --for-release --sm={gpu} || exit; done'
             test = _gitlab_job("test", script, tags, "dist/*.receipt.json")
             jobs[f"test {shard.name} on sm_{gpu}"] = test | {"needs": [f"build {shard.name}"]}
     release = shlex.join(["kbuild", "release", "--no-build", "--out=dist", *recipe, *selectors])

@@ -10,9 +10,10 @@ from kbuild.model.events import Listener
 from kbuild.model.forms import Paths, format_size, parse_size
 from kbuild.model.store import DEFAULT_CHANNEL, checked_reason
 from kbuild.model.wheel_facts import WheelFacts
+from kbuild.publishing.choosing import wheels_to_publish
 from kbuild.publishing.report import PublishOptions, PublishReport
 from kbuild.publishing.to_store import StoreTarget
-from kbuild.wheel.opening import for_each_wheel, wheel_paths
+from kbuild.wheel.opening import for_each_wheel
 
 
 class Publisher:
@@ -39,7 +40,7 @@ class Publisher:
     def publish(self, wheels: Paths) -> PublishReport:
         options = self._options
         by_name: dict[str, Candidate] = {}
-        for candidate in for_each_wheel(wheel_paths(wheels), self._examine, self._notify):
+        for candidate in for_each_wheel(wheels_to_publish(wheels, self._notify), self._examine, self._notify):
             if by_name.setdefault(candidate.entry.file, candidate).entry.sha256 != candidate.entry.sha256:
                 raise FailedError(f"two different files are named {candidate.entry.file}", fix="publish one of them")
         candidates = list(by_name.values())

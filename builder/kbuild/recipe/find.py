@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from kbuild.errors import UsageError
 from kbuild.formats.toml import Key, TomlFile
+from kbuild.model.forms import PathLike
 from kbuild.model.recipe import RECIPE_VERSION, Recipe, Text
 
 RECIPE_FILE = "kbuild.toml"
@@ -45,6 +46,28 @@ class RecipeFile:
         return self.file.error((*self.table, *key), message, fix)
 
 
+def recipe_folder() -> Path:
+    """The nearest folder from this one upwards that has a recipe, within this repository, or else this one."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        pyproject = folder / "pyproject.toml"
+        if (folder / RECIPE_FILE).exists() or (pyproject.is_file() and _has_recipe(TomlFile(pyproject, "recipe"))):
+            return Path() if folder == here else folder
+        if (folder / ".git").exists():
+            break
+    return Path()
+
+
+def output_folder(out: PathLike, recipe: PathLike | None) -> PathLike:
+    """The default folder lies beside the recipe, and not in the subfolder from which that was found."""
+    return recipe_folder() / "dist" if out == "dist" and recipe is None else out
+
+
+def _has_recipe(file: TomlFile) -> bool:
+    tools = file.data.get("tool")
+    return isinstance(tools, dict) and "kbuild" in tools
+
+
 def find_recipe(path: Path) -> RecipeFile:
     """`path` is a recipe, a pyproject.toml, or a folder that holds either."""
     if path.is_dir():
@@ -55,9 +78,9 @@ def find_recipe(path: Path) -> RecipeFile:
     file = TomlFile(path, "recipe")
     if path.name != "pyproject.toml":
         return RecipeFile(file)
-    tools = file.data.get("tool")
-    if not isinstance(tools, dict) or "kbuild" not in tools:
+    if not _has_recipe(file):
         raise NoRecipeError(path.parent)
+    tools = file.data["tool"]
     if isinstance(tools["kbuild"], dict) and "recipe" in tools["kbuild"]:
         pointer = file.decode(_Pointer, RECIPE_VERSION, _TABLE)
         return RecipeFile(TomlFile(path.parent / pointer.recipe, "recipe"))

@@ -15,10 +15,11 @@ from kbuild.recipe.project import Project
 from kbuild.system.files import copy_hashed, remove_tree, sha256_file
 
 MOST_FILES = 200_000
+COMPILE_COMMANDS = "compile_commands.json"
 # Hidden files hold credentials and the state of git and other tools. The rest are outputs, wherever --out put them.
 _ALWAYS_LEFT_OUT = (
     ".*", "__pycache__/", "*.pyc", "*.egg-info/", "*~", "/build/", "/dist/", "*.whl", "*.whl.*", "SHA256SUMS",
-    RELEASE_PAGE,
+    RELEASE_PAGE, COMPILE_COMMANDS,
 )  # fmt: skip
 # A folder that holds one of these is a virtual environment, a conda environment or a cache.
 NOT_SOURCES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
@@ -79,6 +80,24 @@ def scan_sources(project: Project) -> Sources:
         if source.path is not None:
             sources = sources.with_tree(source.at or LOCAL_SOURCES + name, _local_tree(project, name))
     return sources
+
+
+def watched_paths(project: Project) -> list[Path]:
+    """Every file and folder whose change could change the sources. It is quicker to list them than to hash them."""
+    trees = [(project.root, exclusions(project))]
+    for source in project.recipe.sources.values():
+        if source.path is not None:
+            trees.append((project.folder / source.path, GitIgnoreSpec.from_lines(_ALWAYS_LEFT_OUT)))
+    found = []
+    for top, excluded in trees:
+        for parent, folders, files in os.walk(top):
+            prefix = "" if parent == str(top) else f"{Path(parent).relative_to(top)}/"
+            if prefix and not set(NOT_SOURCES).isdisjoint([*folders, *files]):
+                folders.clear()
+                continue
+            folders[:] = [name for name in folders if not excluded.match_file(f"{prefix}{name}/")]
+            found += [Path(parent), *(Path(parent, name) for name in files if not excluded.match_file(prefix + name))]
+    return found
 
 
 def exclusions(project: Project) -> GitIgnoreSpec:

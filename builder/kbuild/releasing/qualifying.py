@@ -138,6 +138,7 @@ class Qualifier:
             evidence = self._evidence(wheel)
             failures = evidence.failures_of(arch)
             reports = [self._run(wheel, gpu) for gpu in self._gpus_to_use(wheel, evidence, arch, gpus)]
+            reports += self._sanitize(wheel, arch, gpus)
             test = self._judge(wheel, arch, reports, bool(gpus))
         except (KbuildError, OSError) as error:  # A test that broke down is never waived.
             status: Status = "untested" if isinstance(error, CannotCheckError) and not failures else "failed"
@@ -155,9 +156,19 @@ class Qualifier:
         """A failed suite runs again if this may be the machine that it failed on, unless the failure is waived."""
         failures = evidence.failures_of(arch)
         if failures and not self._policy.failure_waiver:
-            failed_on = [failure.capability for failure in failures if failure.suite == self._policy.minimum_suite]
+            plain = [failure for failure in failures if not failure.sanitizer]
+            failed_on = [failure.capability for failure in plain if failure.suite == self._policy.minimum_suite]
             return [gpu for gpu in gpus if gpu in failed_on]
-        return gpus[:1] if wheel.bundle.manifest.tests and arch not in evidence.passes else []
+        has_passed = arch in evidence.passes or arch in evidence.unsanitized
+        return gpus[:1] if wheel.bundle.manifest.tests and not has_passed else []
+
+    def _sanitize(self, wheel: Verified, arch: str, gpus: list[Capability]) -> list[TestReport]:
+        """Once the suite itself has passed, run the smoke suite under each sanitizer that is still required."""
+        reports = []
+        for tool in self._evidence(wheel).unsanitized.get(arch, ()) if gpus else ():
+            options = structs.replace(self._machines.options, gpu=gpus[0], suite="smoke", sanitizer=tool)
+            reports.append(run_tests(wheel.bundle, options, self._machines.cluster, self._notify))
+        return reports
 
     def _run(self, wheel: Verified, gpu: Capability) -> TestReport:
         options = structs.replace(self._machines.options, gpu=gpu)
@@ -186,6 +197,10 @@ class Qualifier:
         if waived and has_gpu:
             return ArchTest(arch=arch, status="waived", receipt=failures[0], waiver=excuse, waived_failures=waived)
         status: Status = "waived" if excuse else "untested"
+        if tools := evidence.unsanitized.get(arch):
+            fix = "run `kbuild test --for-release` on such a GPU, and copy its receipts beside the wheel"
+            lack = CannotCheckError(f"{arch_name(arch)} has passed, but not under {' and '.join(tools)}", fix=fix)
+            return ArchTest(arch=arch, status=status, error=Failure.of(lack), waiver=excuse, waived_failures=waived)
         return ArchTest(
             arch=arch, status=status, error=self._lack(arch, has_gpu), waiver=excuse, waived_failures=waived
         )

@@ -41,6 +41,18 @@ class InitReport(Struct, frozen=True, kw_only=True):
     files: tuple[str, ...]
     kind: str | None = None  # The build system of an existing project.
     assumed: tuple[str, ...] = ()
+    pipeline: tuple[str, ...] = ()  # These of the files are for CI.
+    to_do: tuple[str, ...] = ()  # The pipeline needs these things done.
+
+
+def existing_project(folder: Path) -> InitReport | None:
+    """Describe the project in this folder, if it has a recipe already."""
+    try:
+        name = load_project(folder).name if folder.is_dir() else None
+    except NoRecipeError:
+        return None
+    name = folder.name if name == UNKNOWN else name
+    return InitReport(folder=str(folder), name=name, package=import_name(name), files=()) if name else None
 
 
 def new_project(folder: Path, template: str, name: str | None) -> InitReport:

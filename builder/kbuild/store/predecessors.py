@@ -30,7 +30,9 @@ def earlier_wheels(store: Store, channel: str, manifest: Manifest) -> Catalog:
     if root is None or (channel, catalog.name) not in root.pairs:
         return catalog
     version = Version(manifest.base_version)
-    offered = store.catalog(channel, catalog.name).offered
+    offered = [
+        entry for entry in store.catalog(channel, catalog.name).offered if entry.profile == manifest.cell.profile
+    ]
     return catalog.with_items(entry for entry in offered if Version(entry.version) < version)
 
 

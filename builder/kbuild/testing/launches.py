@@ -49,12 +49,13 @@ def _probe(environment: Environment) -> Finished:
 class LaunchLog:
     """Making one starts the observer in every Python process of the environment, and checks that CUDA works."""
 
-    def __init__(self, environment: Environment, gpu: TestedGpu, *, observe: bool) -> None:
+    def __init__(self, environment: Environment, gpu: TestedGpu, *, unobserved: str) -> None:
+        """`unobserved` is the reason not to look at launches, if there is one."""
         self._environment = environment
         self._path = environment.folder.parent / "launches"
         shutil.copyfile(shipped.FOLDER / "launch_observer.py", environment.site / f"{_MODULE}.py")
         (environment.site / f"{_MODULE}.pth").write_text(f"import {_MODULE}; {_MODULE}.install()\n")
-        self._not_observed = self._try_cupti() if observe else "the recipe sets tests.observe_kernels = false"
+        self._not_observed = unobserved or self._try_cupti()
         if self._not_observed:
             self._configure(None)
             require_cuda(environment, gpu)

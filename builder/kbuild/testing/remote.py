@@ -26,8 +26,7 @@ def on_cluster(
 ) -> tuple[T, str]:
     """Return what `work` returns, and the name of the node that ran it."""
     manifest = bundle.manifest
-    needs = _node_needs(manifest, options, cluster)
-    cluster.require(needs)
+    needs = require_node(cluster, manifest, options)
     files = {bundle.path.name: bundle.path.read_bytes()}
     if manifest.tests:
         files[manifest.tests.file] = bundle.file(manifest.tests).read_bytes()
@@ -37,6 +36,12 @@ def on_cluster(
         return cluster.call(task, needs, _on_node, work, bundle, (files, extra), options, task)
     finally:
         notify(Progress(task, finished=True))
+
+
+def require_node(cluster: Cluster, manifest: Manifest, options: TestOptions) -> Needs:
+    needs = _node_needs(manifest, options, cluster)
+    cluster.require(needs)
+    return needs
 
 
 def _node_needs(manifest: Manifest, options: TestOptions, cluster: Cluster) -> Needs:

@@ -16,7 +16,7 @@ from kbuild.model.events import Listener, Notice
 from kbuild.model.gpus import Capability
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import TestedGpu
-from kbuild.model.recipe import SuiteName
+from kbuild.model.recipe import Sanitizer, SuiteName
 from kbuild.model.sandbox import TARGET
 from kbuild.system.files import remove_tree
 from kbuild.testing.environment import Environment
@@ -30,6 +30,8 @@ class TestOptions(Struct, frozen=True):
     gpu: Capability | None = None  # None takes the first GPU that fits.
     fresh_torch: bool | None = None  # None borrows torch if one of the Pythons has a fitting one, and else installs it.
     timeout: int | None = None
+    sanitizer: Sanitizer | None = None
+    pytest_args: tuple[str, ...] = ()  # With any, the run is partial, and leaves no receipt.
 
 
 class Rig(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,14 @@ class Rig(Struct, frozen=True, kw_only=True):
         unpack_tests(self.tests, folder)
         environment = Environment(folder / "env", self.python, wheel, self.gpu_variables)
         return environment, environment.provide(self.manifest, self.locked_torch, notify)
+
+
+def require_fit(manifest: Manifest, options: TestOptions) -> None:
+    """Raise CannotCheckError if the wheel is for another GPU, Python or torch than this machine has."""
+    if options.suite != "cpu":
+        choose_gpu(manifest, options.gpu)
+    if options.suite != "cpu" or options.pythons or not emulator_for(manifest):
+        choose_python(manifest, options.pythons, options.fresh_torch)
 
 
 @contextlib.contextmanager

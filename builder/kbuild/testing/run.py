@@ -12,6 +12,7 @@ from kbuild.cluster.tasks import Cluster
 from kbuild.errors import CannotCheckError, KbuildError, UsageError, suggestion
 from kbuild.host.python import find_interpreter
 from kbuild.model.events import Listener, Notice, ignore
+from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import RECEIPT_VERSION, Coverage, FailedRun, Receipt
 from kbuild.model.recipe import DEFAULT_SUITES, SuiteName, suite_args
 from kbuild.testing.coverage import coverage_of, require_gpu_work
@@ -27,7 +28,7 @@ from kbuild.wheel.opening import read_wheels
 class TestReport(Struct, frozen=True, kw_only=True):
     schema_version: int = 1
     receipt: Receipt
-    receipt_path: str
+    receipt_path: str  # This is empty for a partial run, whose receipt is not kept.
     output: str  # This is the end of pytest's output.
     node: str | None = None  # On a cluster, this node ran the suite.
     shortfall: str = ""  # The suite passed, but it falls short of the recipe's kernel coverage in this way.
@@ -46,6 +47,8 @@ def run_tests(bundle: Bundle, options: TestOptions, cluster: Cluster | None, not
         (receipt, output), node = on_cluster(cluster, _run_here, bundle, options, notify)
     else:
         receipt, output = _run_here(bundle, options, notify)
+    if options.pytest_args:
+        return TestReport(receipt=receipt, receipt_path="", output=output, node=node)
     shortfall = coverage_shortfall(receipt, bundle.manifest) if receipt.qualifies else ""
     if shortfall:
         receipt = structs.replace(receipt, qualifies=False)
@@ -71,17 +74,30 @@ def _run_here(bundle: Bundle, options: TestOptions, notify: Listener) -> tuple[R
     with rig_for(bundle, options, notify) as rig:
         environment, unmet = rig.install(rig.wheel, notify)
         torch = find_interpreter(environment.python).torch
-        log = rig.gpu and LaunchLog(environment, rig.gpu, observe=manifest.recipe.tests.observe_kernels)
+        log = rig.gpu and LaunchLog(environment, rig.gpu, unobserved=_why_not_observed(manifest, options))
         ready = time.monotonic()
         found = f"torch {torch.version}" if torch else "no torch"
         notify(Notice(f"environment ready in {ready - started:.1f} s, with {found}"))
-        outcome = Outcome(unmet) if unmet else run_suite(environment, manifest, suite, options.timeout, notify)
+        outcome = (
+            Outcome(unmet)
+            if unmet
+            else run_suite(
+                environment,
+                manifest,
+                suite,
+                notify,
+                timeout=options.timeout,
+                sanitizer=options.sanitizer,
+                pytest_args=options.pytest_args,
+            )
+        )
         if not outcome.problems:
-            _require_a_test(outcome, rig, suite, notify)
+            _require_a_test(outcome, rig, options, notify)
         if log and not outcome.problems:
             launches = log.read()
             coverage = _coverage(rig, launches)
-            require_gpu_work(coverage, launches, suite, outcome.output)
+            if not options.pytest_args:
+                require_gpu_work(coverage, launches, suite, outcome.output)
 
     assert manifest.tests
     receipt = Receipt(
@@ -90,7 +106,7 @@ def _run_here(bundle: Bundle, options: TestOptions, notify: Listener) -> tuple[R
         tests_sha256=manifest.tests.sha256,
         suite=suite,
         verdict="fail" if outcome.problems else "pass",
-        qualifies=coverage is not None and not rig.python.is_emulated,
+        qualifies=coverage is not None and not (rig.python.is_emulated or options.sanitizer or options.pytest_args),
         problems=tuple(outcome.problems),
         counts=outcome.counts,
         gpu=rig.gpu,
@@ -104,16 +120,26 @@ def _run_here(bundle: Bundle, options: TestOptions, notify: Listener) -> tuple[R
         emulated=rig.python.is_emulated,
         suite_args=suite_args(manifest.recipe.tests, suite),
         coverage=coverage,
+        sanitizer=options.sanitizer or "",
     )
     return receipt, outcome.output
 
 
-def _require_a_test(outcome: Outcome, rig: Rig, suite: str, notify: Listener) -> None:
+def _why_not_observed(manifest: Manifest, options: TestOptions) -> str:
+    if options.sanitizer:
+        return "a process can have only one of CUPTI and compute-sanitizer"
+    return "" if manifest.recipe.tests.observe_kernels else "the recipe sets tests.observe_kernels = false"
+
+
+def _require_a_test(outcome: Outcome, rig: Rig, options: TestOptions, notify: Listener) -> None:
+    suite = options.suite
     if outcome.counts.passed:
         return
     message = f"no test of the {suite} suite ran ({outcome.counts.skipped} skipped)"
     if not rig.python.is_emulated:
         fix = f"mark tests with @pytest.mark.{suite}, or see why they skip"
+        if options.pytest_args:
+            fix = "your arguments select only within that suite, so give --suite full to select among all tests"
         raise CannotCheckError(message, fix=fix, output=outcome.output)
     notify(Notice(f"{message}, so only the import was checked", warning=True))
 

@@ -1,25 +1,29 @@
 """Runs one suite under pytest, and works out what happened from the events that it recorded."""
 
+import itertools
 import json
+import re
 import signal
 import tarfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kbuild import shipped
 from kbuild.errors import FailedError
 from kbuild.model.events import Listener, Progress
 from kbuild.model.manifest import Manifest
 from kbuild.model.receipt import Counts
-from kbuild.model.recipe import DEFAULT_SUITES, Suite, SuiteName, suite_args
+from kbuild.model.recipe import DEFAULT_SUITES, Sanitizer, Suite, SuiteName, suite_args
 from kbuild.system.process import Command, Finished, run
 from kbuild.testing.environment import Environment
+from kbuild.testing.sanitizer import SanitizedRun
 
 _NO_TESTS_COLLECTED = 5
-_EMULATION_SLOWDOWN = 10
+_SLOWDOWN = 10  # An emulator or a sanitizer gets this many times as long.
+_TAKE_A_PATH = ("--ignore", "--ignore-glob", "--deselect")
 
 
 class Outcome(Struct, frozen=True):
@@ -44,22 +48,51 @@ def unpack_tests(archive: Path, folder: Path) -> None:
 
 
 def run_suite(
-    venv: Environment, manifest: Manifest, suite: SuiteName, timeout: int | None, notify: Listener
+    venv: Environment,
+    manifest: Manifest,
+    suite: SuiteName,
+    notify: Listener,
+    *,
+    timeout: int | None = None,
+    sanitizer: Sanitizer | None = None,
+    pytest_args: Sequence[str] = (),
 ) -> Outcome:
     tests = manifest.recipe.tests
     usual_timeout = tests.suites.get(suite, Suite()).timeout or DEFAULT_SUITES[suite][1]
-    timeout = timeout or usual_timeout * (_EMULATION_SLOWDOWN if venv.is_emulated else 1)
+    timeout = timeout or usual_timeout * (_SLOWDOWN if venv.is_emulated or sanitizer else 1)
     args = list(suite_args(tests, suite))
     if tests.benchmarks.path:
         args.append(f"--ignore={venv.tests / tests.benchmarks.path}")
+    # The user names tests as they lie in the project, and pytest runs beside their copy.
+    in_project = re.compile(rf"(?:^|(?<==))(?:\./)?{re.escape(tests.path)}(?=/|$)")
+    own_args = [in_project.sub(f"../{venv.tests.name}", word) for word in pytest_args]
+    selecting = [word for before, word in itertools.pairwise(["", *pytest_args]) if before not in _TAKE_A_PATH]
+    target = None if any(map(in_project.match, selecting)) else "."
     task = f"{suite} suite"
-    outcome = run_pytest(venv, manifest, args, ".", timeout, lambda line: notify(Progress(task, line.strip()[:100])))
+
+    def show(line: str) -> None:
+        notify(Progress(task, line.strip()[:100]))
+
+    checker = SanitizedRun(sanitizer, venv.folder.parent) if sanitizer else None
+    outcome = run_pytest(venv, manifest, [*args, *own_args], target, timeout, show, checker)
     notify(Progress(task, finished=True))
-    return outcome
+    return _with_findings(outcome, checker) if checker else outcome
+
+
+def _with_findings(outcome: Outcome, checker: SanitizedRun) -> Outcome:
+    """What the sanitizer found comes first, because it is the cause of the tests that fail after it."""
+    problems, report = checker.findings(run_failed=bool(outcome.problems))
+    return structs.replace(outcome, problems=[*problems, *outcome.problems], output=report or outcome.output)
 
 
 def run_pytest(
-    venv: Environment, manifest: Manifest, args: list[str], target: str, timeout: int, on_line: Callable[[str], None]
+    venv: Environment,
+    manifest: Manifest,
+    args: list[str],
+    target: str | None,
+    timeout: int,
+    on_line: Callable[[str], None],
+    checker: SanitizedRun | None = None,
 ) -> Outcome:
     """Run the tests under `target`, which is a path within the tests that were unpacked beside the environment."""
     folder = venv.folder.parent
@@ -87,11 +120,15 @@ def run_pytest(
         "imports": manifest.package.imports,
         "hashes": {member.path: member.sha256 for member in manifest.members},
         "libraries": [library.member for library in manifest.libraries],
-        "args": [*settings, "-ra", "--color=no", *args, relative / target],
+        "args": [*settings, "-ra", "--color=no", *args, *([relative / target] if target else [])],
     }
     (folder / "request.json").write_text(json.dumps(request, default=str))
     argv: list[str | Path] = [venv.python, "-I", "-u", "-X", "faulthandler", shipped.FOLDER / "run_suite.py"]
-    command = Command([*argv, folder / "request.json"], venv.variables, folder / "empty")
+    variables = venv.variables
+    if checker:
+        argv = [*checker.command, *argv]
+        variables = variables | checker.variables
+    command = Command([*argv, folder / "request.json"], variables, folder / "empty")
     return _outcome(run(command, timeout=timeout, on_line=on_line), folder / "events", timeout)
 
 

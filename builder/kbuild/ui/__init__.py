@@ -4,12 +4,26 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kbuild.ui import builds, ci, contents, errors, findings, progress, releases, setup, stores, testing, timing
+    from kbuild.ui import (
+        builds,
+        ci,
+        contents,
+        developing,
+        errors,
+        findings,
+        progress,
+        releases,
+        setup,
+        stores,
+        testing,
+        timing,
+    )
 
 __all__ = [
     "builds",
     "ci",
     "contents",
+    "developing",
     "errors",
     "findings",
     "progress",

@@ -1,6 +1,5 @@
 """Renders the reports of `build`, `compile`, `reproduce` and `export`."""
 
-import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from kbuild.model.forms import format_size
 from kbuild.model.kernels import short_name
 from kbuild.ui import actions
 from kbuild.ui.console import block, console_on, field, line, table, text
+from kbuild.ui.diagnostics import near, show_diagnostics
 from kbuild.ui.errors import explain
 from kbuild.ui.findings import STYLES, show_findings
 from kbuild.ui.timing import show_timing
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
     from kbuild.compiling.report import BuildReport, CellResult
     from kbuild.compiling.reproduce import ReproduceReport
     from kbuild.exporting.kernels import ExportReport
-
-
-def near(path: str) -> str:
-    """Return the path relative to the working directory, if that is shorter."""
-    return min(path, os.path.relpath(path), key=len)
 
 
 def show_failures(cells: "tuple[CellResult, ...]") -> None:
@@ -40,6 +35,7 @@ def show_failures(cells: "tuple[CellResult, ...]") -> None:
 
 
 def show_build(console: Console, report: "BuildReport") -> None:
+    show_diagnostics([diagnostic for cell in report.cells for diagnostic in cell.diagnostics])
     show_failures(report.cells)
     show_timing(console, report, report.trace and near(report.trace))
     summary = []
@@ -63,12 +59,11 @@ def show_build(console: Console, report: "BuildReport") -> None:
 
 
 def show_compile(console: Console, report: "CompileReport") -> None:
-    errors = console_on(sys.stderr)
-    for diagnostic in dict.fromkeys(diagnostic for unit in report.units for diagnostic in unit.diagnostics):
-        place = near(diagnostic.file) + (f":{diagnostic.line}" if diagnostic.line else "")
-        style = "bold red" if diagnostic.severity == "error" else "bold yellow"
-        line(errors, (f"{place}: ", "bold"), (f"{diagnostic.severity}: ", style), diagnostic.message)
-        block(errors, diagnostic.context)
+    show_diagnostics([diagnostic for unit in report.units for diagnostic in unit.diagnostics])
+    for unit in report.units:
+        if unit.sass:
+            line(console, (f"{unit.name} for sm_{unit.arch}", "bold"))
+            block(console, unit.sass)
     rows = []
     for unit in report.units:
         for kernel in unit.kernels:

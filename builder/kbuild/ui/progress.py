@@ -49,7 +49,7 @@ class Display:
         self._lock = threading.Lock()
         self._bars: rich.progress.Progress | None = None
         self._tasks: dict[str, rich.progress.TaskID] = {}
-        self._last_logged: dict[str, tuple[str, float]] = {}
+        self._logged: dict[str, dict[str, float]] = {}  # For each task, this says when each status was printed.
         self._fold = contextlib.ExitStack()
         self._is_folded = False
         self._warnings_to_repeat: list[Notice] = []
@@ -87,10 +87,15 @@ class Display:
                 self._log(event)
 
     def _log(self, event: Progress) -> None:
-        status, when = self._last_logged.get(event.task, ("", 0.0))
-        due = event.unit == "bytes" and time.monotonic() - when > _SECONDS_BETWEEN_DOWNLOAD_LINES
-        if event.status and (event.status != status or due):
-            self._last_logged[event.task] = event.status, time.monotonic()
+        logged = self._logged.setdefault(event.task, {})
+        is_new = event.status not in logged
+        due = (
+            not is_new
+            and event.unit == "bytes"
+            and time.monotonic() - logged[event.status] > _SECONDS_BETWEEN_DOWNLOAD_LINES
+        )
+        if event.status and (is_new or due):
+            logged[event.status] = time.monotonic()
             line(self._console, " ".join(filter(None, (f"{event.task}:", event.status, _amount(event)))))
 
     def _draw(self, event: Progress) -> None:

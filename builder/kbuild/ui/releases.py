@@ -9,8 +9,9 @@ from rich.text import Text
 
 from kbuild.model.arch import arch_name
 from kbuild.ui import actions
-from kbuild.ui.builds import near, show_failures
+from kbuild.ui.builds import show_failures
 from kbuild.ui.console import console_on, line, table, text
+from kbuild.ui.diagnostics import near
 from kbuild.ui.errors import explain
 from kbuild.ui.findings import show_findings, status
 

@@ -27,9 +27,13 @@ def show_init(console: Console, report: "InitReport") -> None:
         for assumption in report.assumed:
             line(console, f"  - {assumption}")
         line(console, ("wrote ", "green"), f"{' and '.join(report.files)}, and changed no other file. Next:")
+    elif report.files == report.pipeline:
+        line(console, ("wrote ", "green"), f"{' and '.join(report.files)}. Next:")
     else:
         line(console, ("wrote ", "green"), f"{report.name}, {len(report.files)} files. Next:")
     line(console, f"  cd {shlex.quote(report.folder)} && kbuild build --sm 90")
+    for task in report.to_do:
+        line(console, f"  For the pipeline, {task}.")
 
 
 def show_lock(console: Console, report: "LockReport") -> None:

@@ -7,8 +7,8 @@ from rich.console import Console
 
 from kbuild.model.findings import some
 from kbuild.ui import actions
-from kbuild.ui.builds import near
 from kbuild.ui.console import block, console_on, field, line, table, text
+from kbuild.ui.diagnostics import near
 from kbuild.ui.errors import explain
 from kbuild.ui.findings import STYLES
 
@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from kbuild.model.receipt import Coverage
     from kbuild.testing.benchmarks import BenchmarkReport
     from kbuild.testing.run import TestReport
+    from kbuild.testing.several import TestsReport
 
 
 def show_test(console: Console, report: "TestReport") -> None:
     receipt = report.receipt
     problems = receipt.problems[:20]
+    if not problems and not report.receipt_path:  # The user's arguments may have asked pytest to print something.
+        block(console_on(sys.stderr), report.output)
     if problems:
         errors = console_on(sys.stderr)
         block(errors, report.output)
@@ -34,17 +37,28 @@ def show_test(console: Console, report: "TestReport") -> None:
         place = f"an emulator with {place}"
     torch = f", torch {receipt.torch} ({receipt.torch_source})" if receipt.torch else ""
     line(console, (f"{receipt.verdict} ", STYLES[receipt.verdict]), (receipt.wheel.file, "bold"))
-    field(console, receipt.suite, f"{tally} in {receipt.test_seconds:.1f} s")
+    tool = f", under {receipt.sanitizer}" if receipt.sanitizer else ""
+    field(console, receipt.suite, f"{tally} in {receipt.test_seconds:.1f} s{tool}")
     field(console, "on", f"{place}, node {report.node}" if report.node else place)
     field(console, "with", f"Python {receipt.python}{torch}")
-    if receipt.coverage:
+    if receipt.coverage and not receipt.sanitizer:
         _show_coverage(console, receipt.coverage)
-    field(console, "receipt", near(report.receipt_path))
+    field(console, "receipt", near(report.receipt_path) if report.receipt_path else "none, because the run was partial")
     if report.shortfall:
         fix = "test more kernels, run a larger suite, or change tests.kernel_coverage"
         explain(console_on(sys.stderr), f"the receipt does not count: {report.shortfall}", fix=fix)
     row = (receipt.wheel.file, receipt.suite, tally, place)
     actions.summarise(f"kbuild test: {receipt.verdict}", ["wheel", "suite", "tests", "on"], [row], "; ".join(problems))
+
+
+def show_tests(console: Console, report: "TestsReport") -> None:
+    for one in report.tests:
+        show_test(console, one)
+    for found in report.not_tested:
+        if found.kind == "unfit":
+            line(console, ("skip ", "dim"), found.wheel, f": {found.message}")
+        else:
+            explain(console_on(sys.stderr), found.message, found.wheel, found.fix, found.output)
 
 
 def _show_coverage(console: Console, coverage: "Coverage") -> None:

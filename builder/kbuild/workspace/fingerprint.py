@@ -19,6 +19,7 @@ _CANNOT_CHANGE_A_WHEEL = (
     # These show results, or work on wheels that are already built.
     *("__init__.py", "__main__.py", "errors.py", "model/events.py", "cli/", "ui/", "commands/", "templates/"),
     *("releasing/", "testing/", "publishing/", "installing/", "bundles/", "exporting/", "nvrtc/", "scaffold/"),
+    *("developing/", "shipped/editable.py"),
     *("targets/", "store/", "cluster/", "diagnosing/", "model/store.py", "model/receipt.py", "model/fleet.py", "host/"),
     *("formats/signing.py", "formats/provenance.py", "formats/html.py", "system/cache_usage.py"),
     *("shipped/run_", "shipped/probe.py", "wheel/inspection.py", "wheel/sections.py"),

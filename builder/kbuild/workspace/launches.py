@@ -1,19 +1,33 @@
 """Serves the launchers of one run of a build, and records what each compile cost."""
 
 import os
+import re
 from collections.abc import Sequence
 
-from kbuild.errors import KbuildError
+from msgspec import Struct
+
+from kbuild.errors import KbuildError, UsageError
 from kbuild.frameworks.base import SlowHeaders
+from kbuild.model.diagnostics import Diagnostic
+from kbuild.model.sandbox import SOURCES
 from kbuild.system.process import Cancelled
+from kbuild.workspace.messages import read_messages
 from kbuild.workspace.steps.advice import advice_on, parsing_seconds
 from kbuild.workspace.steps.compiler import Compiler, Outcome
 from kbuild.workspace.steps.context import Compilation, Context
 from kbuild.workspace.steps.costs import CompiledFile, CompileStep
 from kbuild.workspace.steps.launcher import FileStatus, Launcher
 from kbuild.workspace.steps.plan import value_after
+from kbuild.workspace.steps.profiles import with_profile
 
 ABANDONED = "kbuild stopped this compile, because another one failed"
+
+
+class Compile(Struct, frozen=True):
+    source: str
+    cwd: str
+    argv: tuple[str, ...]
+    diagnostics: tuple[Diagnostic, ...]
 
 
 class Launches:
@@ -25,9 +39,10 @@ class Launches:
         self._stops_early = stops_early
         self._active: list[Compilation] = []
         self.finished: list[CompiledFile] = []
+        self.succeeded: dict[str, Compile] = {}  # These are listed by their objects.
         self.just_failed = ""  # A source that did not compile. If others start after it, it was only a probe.
         self.has_abandoned = False
-        self.error: KbuildError | None = None  # A fault of the cluster, which is none of the project's.
+        self.error: KbuildError | None = None  # This has a cause that the build's own output does not show.
 
     @property
     def running(self) -> list[str]:
@@ -38,7 +53,7 @@ class Launches:
             compilation.cancel.set()
 
     def serve(self, launcher: Launcher) -> None:
-        command = launcher.greeting()
+        command = with_profile(launcher.greeting(), self._context.profile)
         self.just_failed = ""
         compilation = Compilation(self._context, command, value_after(command.argv, "-c"))
         self._active.append(compilation)
@@ -53,6 +68,9 @@ class Launches:
 
     def _compile(self, compilation: Compilation, launcher: Launcher) -> tuple[int, bytes]:
         compiler = Compiler(compilation, launcher)
+        if refusal := unusable_name(compilation.command.argv[0], compilation.source):
+            self.error = self.error or refusal
+            return 1, f"{refusal.message}\n".encode()
         try:
             outcome = compiler.compile()
         except Cancelled:
@@ -64,7 +82,14 @@ class Launches:
             return 1, f"{error.message}\n".encode()
         except OSError as error:
             outcome = Outcome(code=1, messages=os.fsencode(f"{error}\n"))
-        if outcome.code:
+        messages = outcome.messages
+        if root := self._context.source_root:  # cicc has been given the sources under those names.
+            messages = messages.replace(os.fsencode(f"{root}/"), f"{SOURCES}/".encode())
+        command = compilation.command
+        if outcome.code == 0:
+            said = read_messages(messages.decode(errors="replace"), compilation.source, command.cwd)
+            self.succeeded[compiler.output] = Compile(compilation.source, command.cwd, command.argv, tuple(said))
+        else:
             self.just_failed = self.just_failed or compilation.source
             if self._stops_early:
                 self.stop()
@@ -83,7 +108,7 @@ class Launches:
             advice=self._advice(compilation, outcome, launcher),
         )
         self.finished.append(file)
-        return outcome.code, outcome.messages
+        return outcome.code, messages
 
     def _advice(self, compilation: Compilation, outcome: Outcome, launcher: Launcher) -> str:
         if not (
@@ -94,6 +119,15 @@ class Launches:
         statuses = zip(opened, launcher.look(opened), strict=True)
         sizes = {path: status.size for path, status in statuses if isinstance(status, FileStatus)}
         return advice_on(self._slow_headers, compilation.steps, sizes)
+
+
+def unusable_name(compiler: str, source: str) -> UsageError | None:
+    """nvcc hands a source's name to a shell, and splits the lists that it makes from it at commas."""
+    found = re.search(r'[$`",]', source) if compiler.endswith("nvcc") else None
+    if found is None:
+        return None
+    name = source.removeprefix(f"{SOURCES}/")
+    return UsageError(f"nvcc cannot compile {name}, because its path holds the character {found[0]}", fix="rename it")
 
 
 def busy_seconds(steps: Sequence[CompileStep]) -> float:

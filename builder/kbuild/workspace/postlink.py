@@ -45,7 +45,8 @@ def strip_binaries(workspace: Workspace, files: Iterable[Path]) -> dict[str, Pat
     (build / "symbols").mkdir()
     script = [workspace.tools.runner.tool("bash"), f"{workspace.path(paths.TOOLS)}/strip.sh"]
     names = [os.path.relpath(path, build.resolve()) for path in binaries]
-    result = workspace.run([*script, "symbols" if keep_symbols else "", *names])
+    how = "--strip-all" if workspace.job.cell.profile != "debug" else ""
+    result = workspace.run([*script, "symbols" if keep_symbols else "", how, *names])
     if not result.ok:
         raise FailedError("the binaries could not be stripped", fix="see the message above", output=result.tail())
     symbols = {}

@@ -4,13 +4,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 from msgspec import structs
 
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model import sandbox as paths
+from kbuild.model.diagnostics import Diagnostic
 from kbuild.model.forms import format_size
+from kbuild.system.files import write_atomic
 from kbuild.system.process import Finished
-from kbuild.workspace.launches import ABANDONED, Launches
+from kbuild.workspace.launches import ABANDONED, Compile, Launches
 from kbuild.workspace.steps.context import Context
 from kbuild.workspace.steps.costs import CompiledFile, Costs
 from kbuild.workspace.steps.launcher import serving
@@ -39,9 +42,16 @@ class BuildFailure:
     log: str
 
 
+@dataclass(frozen=True)
+class Compiled:
+    files: list[CompiledFile]
+    commands: list[Compile]  # These are in the order of their objects' names, however many jobs there were.
+    diagnostics: list[Diagnostic]  # These name the sources as they are named in a container.
+
+
 def run_build(
     workspace: Workspace, start: Callable[[int], list[str]], explain: Callable[[BuildFailure], KbuildError]
-) -> list[CompiledFile]:
+) -> Compiled:
     """`start` prepares a build with the given number of jobs, and returns its command."""
     budget = workspace.session.budget
     costs = Costs(workspace.object_cache / "costs.json")
@@ -53,6 +63,7 @@ def run_build(
         if launches.error:
             raise launches.error
         attempted = launches.finished
+        commands = _all_compiles(workspace, launches.succeeded)
         source, message = ("", "") if result.ok else first_failure(result, launches.just_failed)
         out_of_memory = bool(_OUT_OF_MEMORY.search(message))
         # A compiler that met an error stopped short of its peak.
@@ -62,7 +73,12 @@ def run_build(
         if launches.has_abandoned and not _real_failures(result):
             continue  # The project may have expected that failure, and then the compiles that were stopped are missing.
         if result.ok:
-            return _for_report(workspace, [file for same_source in files.values() for file in same_source])
+            said = [found for command in commands for found in command.diagnostics]
+            return Compiled(
+                _for_report(workspace, [file for same_source in files.values() for file in same_source]),
+                commands,
+                [found.with_folder(workspace.path(paths.SOURCES), paths.SOURCES) for found in said],
+            )
         if not out_of_memory and result.code not in _KILLED:
             raise explain(BuildFailure(_short_name(workspace, source), message, result.stdout))
         killed = f"the compiler of {_short_name(workspace, source) or 'a build step'} was killed for lack of memory"
@@ -74,6 +90,16 @@ def run_build(
             )
         files.pop(source, None)
         workspace.warn(f"{killed}: trying again with --jobs {budget.jobs}")
+
+
+def _all_compiles(workspace: Workspace, latest: dict[str, Compile]) -> list[Compile]:
+    """Under the host runner, the build system passes over unchanged files, so their last compiles are added."""
+    if not workspace.job.hermetic:
+        record = workspace.build_folder / "compiles.json"
+        if record.exists():
+            latest = msgspec.json.decode(record.read_bytes(), type=dict[str, Compile]) | latest
+        write_atomic(record, msgspec.json.encode(latest))
+    return [latest[name] for name in sorted(latest)]
 
 
 def _with_attempt(files: dict[str, list[CompiledFile]], attempted: list[CompiledFile]) -> dict[str, list[CompiledFile]]:
@@ -90,9 +116,14 @@ def _attempt(
     done = 0
     total = None
 
-    def show() -> None:
-        names = ", ".join(source.rpartition("/")[2] for source in launches.running[:3])
-        workspace.progress(f"compiling {names}" if names else "building", done, total)
+    def show(started: str = "") -> None:
+        # Naming only the latest file keeps a log to one line for each.
+        running = launches.running
+        workspace.progress(
+            f"compiling {_short_name(workspace, started or running[-1])}" if started or running else "building",
+            done,
+            total,
+        )
 
     def on_line(line: str) -> None:
         nonlocal done, total
@@ -103,6 +134,7 @@ def _attempt(
     session = workspace.session
     budget = session.budget
     tools = workspace.tools
+    profile = workspace.job.cell.profile
     cache = StepCache(workspace.object_cache / "steps", workspace.shared) if workspace.job.hermetic else None
     context = Context(
         cell_id=workspace.job.cell.id,
@@ -113,6 +145,8 @@ def _attempt(
         cache=cache,
         reads_cache=session.use_cache,
         splits=session.splits_compiles,
+        profile=profile,
+        source_root=session.source_root if cache and profile != "release" else None,
         workers=workspace.workers,
         on_change=show,
     )
@@ -121,6 +155,9 @@ def _attempt(
     offered = max(jobs, _files_worth_ordering(costs)) if looks_ahead else jobs
     launches = Launches(context, tools.sdk.slow_headers, stops_early=offered > jobs)
     with serving(workspace.folder / "tools", launches.serve) as is_serving:
+        if not is_serving and profile != "release":
+            message = f"--profile {profile} needs a socket, which the file system of {workspace.folder} cannot hold"
+            raise FailedError(message, fix="build in a folder on a local disk")
         if not is_serving:  # Then only the number of jobs can keep the build within its memory.
             offered = max(1, min(budget.jobs, budget.memory // costs.peak("", "")))
         try:

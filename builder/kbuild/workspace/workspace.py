@@ -53,6 +53,7 @@ class Session:
     use_cache: bool = True
     keep_symbols: bool = False
     splits_compiles: bool = True  # If not, each command goes to its compiler as it is.
+    source_root: str = paths.FROM_THE_CURRENT_FOLDER  # Debuggers and profilers look for the sources there.
     cancel: threading.Event = field(default_factory=threading.Event)
 
 

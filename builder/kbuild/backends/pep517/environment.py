@@ -63,6 +63,9 @@ def set_up(workspace: Workspace, python: Python) -> Workspace:
     for name, (script, *args) in wrappers.items():
         command = shlex.join([python.native, "-I", "-S", f"{tools}/pep517/{script}", *args])
         workspace.put_tool(name, f'#!/bin/sh\nexec {command} "$@"\n'.encode(), 0o755)
+    if workspace.job.cell.profile == "debug":  # scikit-build-core and pybind11 strip what they have built.
+        for prefix in ("", f"{workspace.job.cell.cpu}-conda-linux-gnu-"):
+            workspace.put_tool(f"bin/{prefix}strip", b"#!/bin/sh\n", 0o755)
     path = (f"{tools}/bin", f"{tools}/cuda/bin", *python.script_folders)
     return workspace.with_env(_variables(workspace, python), path)
 
@@ -143,6 +146,7 @@ def _settings(workspace: Workspace) -> dict[str, object]:
         "source_targets": source_targets(job),
         "nvcc": tools.host_cuda.nvcc if tools.host_cuda else None,
         "hermetic": job.hermetic,
+        "profile": job.cell.profile,
         "tools_id": tools.id,
         "includes": [f"{folder}/include" for folder in (cuda, *prefixes)],
         "libraries": [f"{cuda}/lib64", f"{cuda}/lib64/stubs", *(f"{folder}/lib" for folder in prefixes)],

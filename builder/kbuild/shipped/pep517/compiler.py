@@ -126,6 +126,8 @@ def for_link(args: list[str], settings: Settings, is_nvcc: bool) -> list[str]:
     # libtorch_cpu exports some of libstdc++'s symbols without versions, so libstdc++ must come first.
     if torch_library := next(filter(_TORCH_LIBRARY.match, args), None):
         args.insert(args.index(torch_library), "-lstdc++")
+    if settings["profile"] == "debug":
+        args = [word for word in args if word not in ("-s", "-Wl,-s", "-Wl,-S", "-Wl,--strip-all", "-Wl,--strip-debug")]
     linker = "-Xlinker=" if is_nvcc else "-Wl,"
     folders = [f"-L{folder}" for folder in settings["libraries"]]
     return [f"{linker}-z,noexecstack", *args, f"{linker}--build-id=0x{settings['build_id']}", *folders]

@@ -14,6 +14,7 @@ from kbuild.workspace.steps.inputs import Inputs
 from kbuild.workspace.steps.launcher import FileStatus, Launcher
 from kbuild.workspace.steps.nvcc import dry_run_of, plan_nvcc
 from kbuild.workspace.steps.plan import HOST_COMPILER, Plan, dependency_text, plan_host, value_after
+from kbuild.workspace.steps.profiles import with_source_root
 from kbuild.workspace.steps.records import StepCache
 from kbuild.workspace.steps.running import QUICK_STEP_PEAK, CannotSplitError, StepRunner
 from kbuild.workspace.steps.trace import Trace, can_change, combined
@@ -47,7 +48,11 @@ class Compiler:
         if context.cache is None or not is_known:
             return structs.replace(self._run_whole(traced=False), reason=reasons.NEVER_CACHED)
         identity = reasons.LastCompile(
-            tools=context.tools_id, kbuild=this_kbuild().digest, cwd=command.cwd, argv=command.argv
+            tools=context.tools_id,
+            kbuild=this_kbuild().digest,
+            source_root=context.source_root,
+            cwd=command.cwd,
+            argv=command.argv,
         )
         key = digest_of(identity)
         note = digest_of(context.cell_id, self._compilation.source, self.output)
@@ -60,7 +65,7 @@ class Compiler:
                 return Outcome(code=0, messages=found.record.messages)
             reason = self._reason(context.cache, key, identity, last)
             # Plain nvcc writes its process id into code for a debugger, so only the steps give that reproducibly.
-            splits = context.splits or not {"-G", "--device-debug"}.isdisjoint(command.argv)
+            splits = context.splits or context.source_root or not {"-G", "--device-debug"}.isdisjoint(command.argv)
             outcome = (splits and self._run_in_steps()) or self._run_whole(traced=True)
             if outcome.code == 0 and outcome.trace:
                 self._keep(context.cache, key, outcome.trace, outcome.messages)
@@ -99,6 +104,8 @@ class Compiler:
         plan, traces = self._plan(scratch)
         if plan is None:
             return None
+        if self._context.source_root:
+            plan = with_source_root(plan, self._context.source_root)
         runner = StepRunner(self._compilation, plan, scratch, self._launcher)
         with self._context.scratch_locks[scratch]:
             self._launcher.write(f"{scratch}/")

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from kbuild.model.cells import Profile
 from kbuild.system.process import Cancelled
 from kbuild.workspace.budget import Budget, Claim
 from kbuild.workspace.steps.costs import CompileStep, Costs
@@ -26,8 +27,10 @@ class Context:
     cache: StepCache | None  # None if the compilers are not from a lock.
     reads_cache: bool
     splits: bool  # Whether commands are split into steps. If not, each goes to its compiler as it is.
+    profile: Profile
+    source_root: str | None  # Debugging information names the sources below this folder, and not the sandbox's.
     workers: Workers | None
-    on_change: Callable[[], None]
+    on_change: Callable[[str], None]  # It is given the source of each slow step that starts.
     digests: FileDigests = field(default_factory=FileDigests)
     scratch_locks: defaultdict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
 
@@ -67,7 +70,7 @@ class Compilation:
         self.is_compiled = True
         self.running.append(threads)
         self.most_threads = max(self.most_threads, sum(self.running))
-        self.context.on_change()
+        self.context.on_change(self.source)
         try:
             yield
         finally:

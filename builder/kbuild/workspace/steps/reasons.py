@@ -16,6 +16,7 @@ NOT_KEPT = "its last compile failed, or the cache no longer has the object"
 class LastCompile(Struct, frozen=True, kw_only=True):
     tools: str
     kbuild: str
+    source_root: str | None
     cwd: str
     argv: tuple[str, ...]
 
@@ -32,6 +33,8 @@ def changed_command(before: LastCompile, now: LastCompile) -> str:
         reasons.append(f"its command lost {some(removed)}")
     if before.argv != now.argv and not added and not removed:
         reasons.append("its options have another order")
+    if before.source_root != now.source_root:
+        reasons.append("`build` and `develop` give its sources different names for debuggers")
     if before.cwd != now.cwd:
         reasons.append(f"it is compiled in {now.cwd}, and no longer in {before.cwd}")
     return ", and ".join(reasons)

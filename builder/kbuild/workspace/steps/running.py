@@ -10,6 +10,7 @@ from kbuild.workspace.steps.context import Compilation
 from kbuild.workspace.steps.inputs import FOLDER, WHOLE_COMMAND, Inputs, digest, files_among
 from kbuild.workspace.steps.launcher import Invocation, Launcher, Ran
 from kbuild.workspace.steps.plan import PREPROCESS, Plan, Step
+from kbuild.workspace.steps.profiles import renamed_sources
 from kbuild.workspace.steps.remote import Check, RemoteStep, left_behind
 from kbuild.workspace.steps.trace import Trace
 
@@ -58,7 +59,13 @@ class StepRunner:
                 return self._find_or_run(step, launcher)
             ran = self._run_quick(step, launcher)
             self._messages[step] = ran.messages
+            if (root := self._context.source_root) and ran.code == 0:
+                for path in filter(self._is_for_cicc, step.outputs):
+                    launcher.write(path, renamed_sources(launcher.read(path) or b"", root))
             return ran.code
+
+    def _is_for_cicc(self, path: str) -> bool:
+        return any(step.name == "cicc" and path in step.inputs for step in self._plan.steps)
 
     def _command(self, step: Step) -> Invocation:
         return Invocation(step.argv, self._compilation.command.cwd, self._plan.env)

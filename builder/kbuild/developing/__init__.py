@@ -1,0 +1,1 @@
+"""The work of `kbuild develop`: an editable install, and what editors need."""
