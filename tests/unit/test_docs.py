@@ -30,7 +30,8 @@ def parse(words, *, whole):
     if whole:
         command.make_context("kbuild", words)
     known = {"--help", *(flag for each in command.params for flag in each.opts)}
-    assert [word for word in words if word.startswith("--") and word.partition("=")[0] not in known] == []
+    own = words[: words.index("--")] if "--" in words else words  # What follows is for another program.
+    assert [word for word in own if word.startswith("--") and word.partition("=")[0] not in known] == []
 
 
 @every_page
