@@ -68,14 +68,18 @@ def empty_cache(scratch: Path) -> dict[str, str]:
     return {"KBUILD_CACHE_DIR": str(folder)}
 
 
-def bare(project: Path, state: Path, env: dict[str, str]) -> float:
-    """kbuild's own CMake command less the launcher, timed inside the same sandbox."""
-    logged = re.search(r"(?m)^\$ (.*cmake -G .* -S /kbuild/src.*)", next(state.glob("*sm90*/build.log")).read_text())
+def bare_configure(log: str) -> str:
+    """Return the CMake command in a build's log, changed to use no launcher and to write to the folder `bare`."""
+    logged = re.search(r"(?m)^\$ (.*cmake -G .* -S /kbuild/src.*)", log)
     assert logged
-    configure = [
-        word.replace("/build/cmake", "/build/bare") for word in shlex.split(logged[1]) if "LAUNCHER" not in word
-    ]
-    commands = f"{shlex.join(configure)} && ninja -C bare -j{JOBS} install"
+    words = shlex.split(logged[1])
+    return shlex.join(word.replace("/build/cmake", "/build/bare") for word in words if "LAUNCHER" not in word)
+
+
+def bare(project: Path, state: Path, env: dict[str, str]) -> float:
+    """Time CMake and Ninja by themselves, inside the same sandbox."""
+    configure = bare_configure(next(state.glob("*sm90*/build.log")).read_text())
+    commands = f"{configure} && ninja -C bare -j{JOBS} install"
     script = f"TIMEFORMAT=%R; {{ time {{ {commands}; }} >/dev/null 2>&1; }} 2>&1"
     return float(timed([KBUILD, "shell", "--sm", "90", "--", "bash", "-ec", script], project, env)[1])
 

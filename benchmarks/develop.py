@@ -5,22 +5,17 @@ Usage: python benchmarks/develop.py [--rounds 5]
 """
 
 import argparse
-import re
-import shlex
 import sys
 import tempfile
 from pathlib import Path
 
-from builds import KBUILD, edit, show, timed
+from builds import KBUILD, bare_configure, edit, show, timed
 
 KERNEL = "kernels/scale_add.cu"
 
 
 def bare_edit(project: Path, configured: str) -> float:
-    logged = re.search(r"(?m)^\$ (.*cmake -G .* -S /kbuild/src.*)", configured)
-    assert logged
-    words = [word.replace("/build/cmake", "/build/bare") for word in shlex.split(logged[1]) if "LAUNCHER" not in word]
-    prepare = f"{shlex.join(words)} && ninja -C bare && find bare -name scale_add.cu.o -delete"
+    prepare = f"{bare_configure(configured)} && ninja -C bare && find bare -name scale_add.cu.o -delete"
     script = f"TIMEFORMAT=%R; {{ {prepare}; }} >/dev/null 2>&1; {{ time ninja -C bare >/dev/null; }} 2>&1"
     return float(timed([KBUILD, "shell", "--sm", "90", "--", "bash", "-ec", script], project, {})[1])
 
