@@ -43,11 +43,12 @@ def cluster(head, monkeypatch, cold_cache):
             head.kill(name)
 
 
-def build_while(project, cluster, on_line, *args):
+def build_while(project, cluster, meanwhile, *args):
     argv = [*KBUILD, "build", "--json", "--ray", cluster.address, *args]
     with subprocess.Popen(argv, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
         try:
-            said = "".join(on_line(line, child) or line for line in child.stderr)
+            meanwhile(child)
+            said = child.stderr.read()
             return child.stdout.read(), said, child.wait()
         finally:
             child.kill()
@@ -63,18 +64,17 @@ def include_a_locked_source(project, archive):
 def test_a_worker_is_killed_and_the_wheels_are_those_of_a_local_build(cluster, releasable, cold_cache, tmp_path):
     include_a_locked_source(releasable, tmp_path / "library.zip")
     cluster.join("one")
-    cluster.join("two")
     append(releasable / "kernels/embeds.cpp", r'asm(".section .rodata\n.incbin \"/kbuild/src/kernels/data\"\n.text");')
     append(releasable / "kernels/data", "No node is sent this, because no preprocessor reads it.")
 
-    def kill(line, _):
-        if re.search("running .* on one", line) and "one" in cluster.nodes:
+    def replace_the_node(_):
+        with cluster.in_the_middle_of_a_step("one"):
+            cluster.join("two")
             cluster.kill("one")
 
-    document, said, code = build_while(releasable, cluster, kill, "--sm=80,90")
+    document, said, code = build_while(releasable, cluster, replace_the_node, "--sm=80,90")
     assert code == 0, said
     cells = json.loads(document)["cells"]
-    assert "one" not in cluster.nodes
     assert "its worker was lost" in said
     assert [(cell["status"], cell["node"]) for cell in cells] == [("built", "two")] * 2
     steps = [(file["source"], step) for cell in cells for file in cell["files"] for step in file["steps"]]
@@ -94,8 +94,8 @@ def test_a_worker_is_killed_and_the_wheels_are_those_of_a_local_build(cluster, r
     assert f"{releasable}/kernels/scale_add.cu" in failed
     assert "int on_the_node = undeclared" in failed
 
-    def kill_the_last(line, _):
-        if " on two" in line and "two" in cluster.nodes:
+    def kill_the_last(_):
+        with cluster.in_the_middle_of_a_step("two"):
             cluster.kill("two")
 
     replace(releasable / "kernels/scale_add.cu", "undeclared", "1")
@@ -167,20 +167,18 @@ def test_each_wheel_is_tested_on_a_node_whose_gpu_fits(cluster, releasable, tmp_
 def test_the_driver_or_the_head_dies(cluster, project):
     """This test comes last, because the others need the head."""
     cluster.join("last")
-    aborted = []
 
-    def abort_driver(line, child):
-        if " on last" in line and not aborted:
-            aborted.extend(Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split())
-            (driver,) = aborted
-            os.kill(int(driver), signal.SIGABRT)
+    def abort_driver(child):
+        assert any(" on last" in line for line in child.stderr)
+        (driver,) = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
+        os.kill(int(driver), signal.SIGABRT)
 
-    def kill_head(line, _):
-        if " on last" in line and "head" in cluster.nodes:
-            cluster.kill("head")
+    def kill_head(child):
+        assert any(" on last" in line for line in child.stderr)
+        cluster.kill("head")
 
-    for on_line, message in ((abort_driver, "Ray's driver ended"), (kill_head, "the cluster's head is gone")):
-        document, said, code = build_while(project, cluster, on_line, "--sm=80,90")
+    for meanwhile, message in ((abort_driver, "Ray's driver ended"), (kill_head, "the cluster's head is gone")):
+        document, said, code = build_while(project, cluster, meanwhile, "--sm=80,90")
         assert code == 3, said
         assert [cell["error"]["message"] for cell in json.loads(document)["cells"]] == [message] * 2
     cluster.kill("last")
