@@ -37,6 +37,10 @@ on:
         description: The store's channel.
         type: string
         default: stable
+      against:
+        description: A channel. The release is held back if it is worse than the one before it there.
+        type: string
+        default: ""
       fleet:
         description: A fleet file. Each of its machines needs a wheel that runs.
         type: string
@@ -56,6 +60,8 @@ on:
     secrets:
       store-variables:
         description: The store's credentials, one NAME=VALUE on each line. Only the publishing step sees them.
+      store-reader-variables:
+        description: Credentials that can only read the store. With `against`, the GPU runners fetch older wheels.
       cache-variables:
         description: The same for the shared cache. Only the building step sees them.
       signing-key:
@@ -161,11 +167,28 @@ jobs:
           GPU: ${{ matrix.gpu }}
         run: |
           for wheel in "$RUNNER_TEMP"/dist/*.whl; do kbuild test "$wheel" --for-release --sm "$GPU"; done
+      - name: Benchmark
+        env:
+          GPU: ${{ matrix.gpu }}
+          AGAINST: ${{ inputs.against }}
+          VARIABLES: ${{ secrets.store-reader-variables }}
+          KBUILD_STORE: ${{ inputs.store }}
+        run: |
+          [[ $AGAINST ]] || exit 0
+          while read -r line; do
+            if [[ $line == *=* ]]; then echo "::add-mask::${line#*=}" && export "${line?}"; fi
+          done <<<"$VARIABLES"
+          unset VARIABLES
+          for wheel in "$RUNNER_TEMP"/dist/*.whl; do
+            kbuild benchmark "$wheel" --for-release --against "$AGAINST" --sm "$GPU"
+          done
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: ${{ inputs.name }}--receipts-${{ matrix.name }}-sm${{ matrix.gpu }}
-          path: ${{ runner.temp }}/dist/*.receipt.json
+          path: |
+            ${{ runner.temp }}/dist/*.receipt.json
+            ${{ runner.temp }}/dist/*.benchmark.json
           overwrite: true
 
   publish:
@@ -188,6 +211,7 @@ jobs:
           SIGNING_KEY: ${{ secrets.signing-key }}
           KBUILD_STORE: ${{ inputs.store }}
           KBUILD_CHANNEL: ${{ inputs.channel }}
+          AGAINST: ${{ inputs.against }}
           KBUILD_FLEET: ${{ inputs.fleet }}
           KBUILD_UNTESTED: ${{ inputs.untested }}
           KBUILD_DRY_RUN: ${{ inputs.dry-run }}
@@ -200,7 +224,7 @@ jobs:
             (umask 077 && printenv SIGNING_KEY >"$KBUILD_SIGNING_KEY")
           fi
           unset VARIABLES SIGNING_KEY
-          kbuild release --no-build
+          kbuild release --no-build ${AGAINST:+--against "$AGAINST"}
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:

@@ -48,6 +48,10 @@ class CannotCheckError(KbuildError):
     kind = "cannot-check"
 
 
+class NothingToCompareError(CannotCheckError):
+    """A wheel has no benchmarks, or no predecessor that could be expected to run them."""
+
+
 def explained(error: KbuildError | OSError) -> KbuildError:
     return error if isinstance(error, KbuildError) else FailedError.of(error)
 

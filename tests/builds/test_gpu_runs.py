@@ -148,8 +148,12 @@ def test_a_wheel_is_timed_against_its_predecessor_in_a_channel(bundle, run, tmp_
     broken = bundle(BENCHMARKS, "0.3.0", {"demo/cost": b"0.0010"}, benchmarks=settings)
     assert (
         "failed its benchmarks: test_it.py::test_new_operator"
-        in run("benchmark", broken, "--against", new, code=1).stderr
+        in run("benchmark", broken, "--against", new, "--for-release", code=1).stderr
     )
+    for store, said in (("store", "stable offers no earlier demo"), ("none", "there is no kbuild store")):
+        first = ["benchmark", old, "--against=stable", "--store", tmp_path / store]
+        assert said in run(*first, code=3).stderr
+        assert said in run(*first, "--for-release").stderr
 
 
 @pytest.mark.gpu

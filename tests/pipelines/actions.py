@@ -111,9 +111,13 @@ class Run:
         if action == "actions/checkout":
             git(home, "clone", "-q", self.repository, "work")
         elif action == "actions/upload-artifact":
-            pattern, *left_out = (home / "work" / line.removeprefix("!") for line in given["path"].splitlines())
+            chosen = set()
+            for line in given["path"].splitlines():
+                pattern = home / "work" / line.removeprefix("!")
+                found = set(pattern.parent.glob(pattern.name))
+                chosen = chosen - found if line.startswith("!") else chosen | found
             (artifacts / given["name"]).mkdir(parents=True)
-            for path in set(pattern.parent.glob(pattern.name)) - set(left_out):
+            for path in chosen:
                 shutil.copyfile(path, artifacts / given["name"] / path.name)
         elif action == "actions/download-artifact":
             for artifact in artifacts.glob(given.get("name") or given["pattern"]):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import kbuild as api
 from kbuild.errors import UsageError
 from kbuild.scaffold.pipelines import own_requirement
 from kbuild.shipped import DEFAULT_LOCK
-from support import ROOT, append, commit_all, git, kbuild, new_cache
+from support import ROOT, append, build, commit_all, git, kbuild, new_cache, replace
 
 WORKFLOW = ROOT / ".github/workflows/release.yml"
 TOOLS = Path(sys.executable).parent
@@ -141,6 +142,33 @@ def test_the_workflows_jobs_share_only_artifacts(two_families, tmp_path, on_path
     assert (untested(store, 80), untested(store, 90)) == (("sm_89",), ())
 
 
+# This clock moves only by what the wheel says that a call costs, so the test does not depend on this machine's speed.
+BENCHMARK = """
+import demo, itertools, pytest
+ticks = itertools.count()
+@pytest.mark.benchmark(timer=lambda: next(ticks) * demo.COST)
+def test_speed(benchmark): benchmark.pedantic(int, rounds=3)
+"""
+
+
+def test_the_workflow_holds_back_a_release_that_a_gpu_runner_found_slower(two_families, tmp_path, on_path, fake_gpus):
+    replace(two_families / "kbuild.toml", "[80, 90]", "[90]")
+    append(two_families / "kbuild.toml", '[tests.benchmarks]\npath = "benchmarks"\nturns = 3')
+    append(two_families / "tests/benchmarks/test_speed.py", BENCHMARK)
+    machines = {"ubuntu-24.04": on_path, "hopper": on_path | fake_gpus(90)}
+    inputs = {"kbuild": "kbuild", "store": str(tmp_path / "store"), "runs-on": "h100=hopper", "against": "stable"}
+    append(two_families / "python/demo/__init__.py", "COST = 0.0010")
+    commit_all(two_families)
+    api.publish(build(two_families, "--set-version=0.0.1")["path"], store=tmp_path / "store", untested="no GPU")
+
+    append(two_families / "python/demo/__init__.py", "COST = 0.0011")
+    commit_all(two_families)
+    run = Run(WORKFLOW, two_families, tmp_path / "run", machines, inputs, {}, protected=True)
+    assert (run.results["test"], run.results["publish"]) == ("success", "failure"), run.log
+    assert re.search(r"speed: \S+::test_speed: .*\+10.0%", run.log), run.log
+    assert len(list((tmp_path / "store").rglob("*.whl"))) == 1
+
+
 def test_the_gitlab_pipeline_is_valid_and_its_jobs_release(two_families, tmp_path, on_path, fake_gpus):
     text = kbuild(
         "plan", "--format=gitlab", "--sm=90", "--runs-on=h100=hopper", "--recipe=kbuild.toml", cwd=two_families
@@ -160,10 +188,11 @@ def test_the_gitlab_pipeline_is_valid_and_its_jobs_release(two_families, tmp_pat
             for path in artifacts[earlier]:
                 shutil.copy(path, folder / "dist")
         env = os.environ | {"PATH": f"{on_path['PATH']}:{TOOLS}", "KBUILD_STORE": str(tmp_path / "store")}
+        env |= {"KBUILD_AGAINST": "stable"}  # A first release has nothing to be compared with.
         env |= {"KBUILD_CACHE_DIR": str(new_cache(folder / ".cache"))} | (fake_gpus(90) if "tags" in job else {})
         subprocess.run(["sh", "-ec", *job["script"]], cwd=folder, env=env, check=True)
-        (pattern,) = job["artifacts"]["paths"]
-        artifacts[name] = list(folder.glob(f"{pattern}*" if pattern.endswith("/") else pattern))
+        patterns = [f"{pattern}*" if pattern.endswith("/") else pattern for pattern in job["artifacts"]["paths"]]
+        artifacts[name] = [path for pattern in patterns for path in folder.glob(pattern)]
         assert artifacts[name]
     assert untested(tmp_path / "store", 90) == ()
 

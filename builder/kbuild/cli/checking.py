@@ -10,6 +10,7 @@ from kbuild import ui
 from kbuild.cli import options
 from kbuild.cli.exits import BY_VERDICT, exit_code, outcome, worst
 from kbuild.cli.options import option
+from kbuild.errors import NothingToCompareError
 
 group = click.Group()
 
@@ -112,12 +113,21 @@ def test(as_json: bool, wheels: tuple[str, ...], for_release: bool, **request: A
 @option("--python PATH", "Run under this interpreter, and borrow its torch.")
 @option("--fresh-torch", "Install the locked torch instead of borrowing one.")
 @option("--sm SM", "Run on this kind of GPU instead of the first that fits.")
+@option("--for-release", "Leave the verdict to `release`: exit with 0 after timing, or if there is nothing to compare.")
 @options.ray
 @options.reporting
-def benchmark(as_json: bool, **request: Any) -> int:
+def benchmark(as_json: bool, for_release: bool, **request: Any) -> int:
     """Time a wheel against an older one, and exit with 1 if it is slower."""
-    result = ui.progress.report(kbuild.benchmark, request, ui.testing.show_benchmark, as_json).result
-    return outcome(failed=result.with_verdict("slower"), unknown=result.with_verdict("noisy"))
+    if for_release and as_json:
+        raise click.UsageError("--for-release and --json exclude each other")
+    try:
+        result = ui.progress.report(kbuild.benchmark, request, ui.testing.show_benchmark, as_json).result
+    except NothingToCompareError as error:
+        if not for_release:
+            raise
+        ui.testing.show_nothing_compared(error.message)
+        return 0
+    return 0 if for_release else outcome(failed=result.with_verdict("slower"), unknown=result.with_verdict("noisy"))
 
 
 @group.command()

@@ -122,8 +122,7 @@ def gitlab(shards: Sequence[Shard], runners: Runners, recipe: list[str], selecto
         build = "kbuild build --locked --out=dist " + shlex.join([*recipe, f"--sm={first.sm}", f"--cell={shard.ids}"])
         jobs[f"build {shard.name}"] = _gitlab_job("build", build, runners.by_cpu.get(first.cpu), "dist/")
         for gpu, tags in shard.testers.items():
-            script = f'for wheel in dist/*.whl; do kbuild test "$wheel" --for-release --sm={gpu} || exit; done'
-            test = _gitlab_job("test", script, tags, "dist/*.receipt.json")
+            test = _gitlab_job("test", _gitlab_test(gpu), tags, "dist/*.receipt.json", "dist/*.benchmark.json")
             jobs[f"test {shard.name} on sm_{gpu}"] = test | {"needs": [f"build {shard.name}"]}
     release = shlex.join(["kbuild", "release", "--no-build", "--out=dist", *recipe, *selectors])
     # The store is named, so that an unset variable fails the job instead of publishing into the runner's home.
@@ -131,8 +130,14 @@ def gitlab(shards: Sequence[Shard], runners: Runners, recipe: list[str], selecto
     return jobs | {"release": _gitlab_job("release", script, runners.by_cpu.get("x86_64"), f"dist/{RELEASE_PAGE}")}
 
 
-def _gitlab_job(stage: str, script: str, tags: Labels | None, artifact: str) -> dict[str, Any]:
+def _gitlab_test(gpu: str) -> str:
+    options = f'"$wheel" --for-release --sm={gpu}'
+    benchmark = f'[ -z "$KBUILD_AGAINST" ] || kbuild benchmark {options} --against="$KBUILD_AGAINST"'
+    return f"for wheel in dist/*.whl; do kbuild test {options} || exit; {benchmark} || exit; done"
+
+
+def _gitlab_job(stage: str, script: str, tags: Labels | None, *artifacts: str) -> dict[str, Any]:
     job: dict[str, Any] = {"stage": stage}
     if tags:
         job["tags"] = list(tags)
-    return job | {"script": [script], "artifacts": {"paths": [artifact], "when": "always"}}
+    return job | {"script": [script], "artifacts": {"paths": list(artifacts), "when": "always"}}

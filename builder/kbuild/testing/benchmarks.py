@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from kbuild.bundles.bundle import Bundle
 from kbuild.cluster.tasks import Cluster
-from kbuild.errors import CannotCheckError, FailedError
+from kbuild.errors import CannotCheckError, FailedError, NothingToCompareError
 from kbuild.formats import documents
 from kbuild.host.python import find_interpreter
 from kbuild.model.benchmark import BENCHMARK_VERSION, FEWEST_TURNS, BenchmarkResult, Timing
@@ -45,7 +45,7 @@ def run_benchmarks(
     """Compare the wheels, and write the result beside the bundle's."""
     if bundle.manifest.recipe.tests.benchmarks.path is None:
         fix = "name its folder with tests.benchmarks.path in the recipe, and build again"
-        raise CannotCheckError("the project has no benchmark suite", fix=fix)
+        raise NothingToCompareError("the project has no benchmark suite", fix=fix)
     node = None
     if cluster:
         result, node = on_cluster(cluster, _run_here, bundle, options, notify, [old])

@@ -84,3 +84,7 @@ def show_benchmark(console: Console, report: "BenchmarkReport") -> None:
     field(console, "on", f"{result.gpu.name}{node}, in {len(result.timings[0].new)} turns each")
     field(console, "allowed", f"{result.tolerance:g}%, or the noise if that is more")
     field(console, "result", near(report.result_path))
+
+
+def show_nothing_compared(reason: str) -> None:
+    line(console_on(sys.stderr), ("not compared: ", "yellow"), reason)

@@ -5,6 +5,8 @@
 #   secret   KBUILD_STORE_WRITER  The store's credentials, as lines such as AWS_ACCESS_KEY_ID=...
 #   variable KBUILD_RUNS_ON       The labels of your GPU runners, as lines such as h100=self-hosted,hopper.
 #   variable KBUILD_UNTESTED      If some GPU has no runner, the reason to publish its code all the same.
+#   variable KBUILD_AGAINST       To stop a release that is worse than the last one, a channel such as stable.
+#   secret   KBUILD_STORE_READER  With that, credentials with which the GPU runners can read the store.
 name: kbuild
 
 on:
@@ -24,6 +26,8 @@ jobs:
       recipe: @RECIPE@
       store: ${{ github.ref_type != 'tag' && 'trial' || vars.KBUILD_STORE }}
       runs-on: ${{ vars.KBUILD_RUNS_ON }}
+      against: ${{ github.ref_type == 'tag' && vars.KBUILD_AGAINST || '' }}
       untested: ${{ github.ref_type != 'tag' && 'This run is only a trial.' || vars.KBUILD_UNTESTED }}
     secrets:
       store-variables: ${{ github.ref_type == 'tag' && secrets.KBUILD_STORE_WRITER || '' }}
+      store-reader-variables: ${{ github.ref_type == 'tag' && secrets.KBUILD_STORE_READER || '' }}

@@ -4,6 +4,7 @@
 #   RELEASE_STORE     The store that a tag publishes to, such as s3://wheels/kernels.
 #   KBUILD_RUNS_ON    The tags of your GPU runners, as lines such as h100=hopper.
 #   RELEASE_UNTESTED  If some GPU has no runner, the reason to publish its code all the same.
+#   KBUILD_AGAINST    To stop a release that is worse than the last one, a channel such as stable.
 workflow:
   rules:
     - if: $CI_COMMIT_TAG
