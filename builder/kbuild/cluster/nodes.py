@@ -3,6 +3,7 @@
 import platform
 import socket
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from msgspec import Struct
 from kbuild.model.arch import parse_gpu, sm_name
 from kbuild.model.forms import format_size
 from kbuild.model.gpus import Capability
+from kbuild.model.sandbox import TOOLCHAIN_MARK
 from kbuild.shipped.guard import installed_gpus
 
 _GPU_LABEL = "ray.io/accelerator-type"
@@ -22,6 +24,7 @@ class Node(Struct, frozen=True, kw_only=True):
     cores: int
     memory: int
     gpu: Capability | None
+    in_image: bool  # Whether it runs in the image of a lock, where it may have to build in place.
 
     def __str__(self) -> str:
         gpu = sm_name(self.gpu) if self.gpu else "no GPU"
@@ -56,12 +59,12 @@ def refusal(address: str) -> OSError | None:
     return None
 
 
-def probe_node() -> tuple[str, list[Capability]]:
+def probe_node() -> tuple[str, list[Capability], bool]:
     """This runs on each node. It lists the installed GPUs, because Ray hides them from a task that asked for none."""
-    return platform.machine(), [gpu.capability for gpu in installed_gpus()[0]]
+    return platform.machine(), [gpu.capability for gpu in installed_gpus()[0]], Path(TOOLCHAIN_MARK).exists()
 
 
-def describe(listed: Mapping[str, Any], cpu: str, installed: Sequence[Capability]) -> Node:
+def describe(listed: Mapping[str, Any], cpu: str, installed: Sequence[Capability], in_image: bool) -> Node:
     """Ray names a node's GPU by one word of its model, which for many cards says nothing. Then the driver decides."""
     resources = listed["Resources"]
     models = [listed["Labels"].get(_GPU_LABEL, "")]
@@ -74,4 +77,5 @@ def describe(listed: Mapping[str, Any], cpu: str, installed: Sequence[Capability
         cores=int(resources.get("CPU", 0)),
         memory=int(resources.get("memory", 0)),
         gpu=known[0] if known and resources.get("GPU", 0) >= 1 else None,
+        in_image=in_image,
     )

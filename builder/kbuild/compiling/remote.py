@@ -31,7 +31,6 @@ from kbuild.store.shared import SharedCache
 from kbuild.workspace.budget import Budget
 from kbuild.workspace.fingerprint import this_kbuild
 from kbuild.workspace.job import Job
-from kbuild.workspace.steps.remote import Workers
 from kbuild.workspace.tools import ToolchainPool, Tools
 from kbuild.workspace.workspace import Session, cell_folder_of
 
@@ -76,6 +75,8 @@ class ClusterBuilder:
         files = SharedFiles(self.cluster)
         with ToolchainPool(context.session.notify) as toolchains, ThreadPoolExecutor(1) as beside:
             spread = [ready for job in jobs if (ready := self._spread(job, toolchains, files, context.session))]
+            for job, _, workers in spread[:1]:
+                workers.warm_up(job.cell.id)
             whole = [job for job in jobs if all(job.cell != other.cell for other, _, _ in spread)]
             on_nodes = beside.submit(self._build_whole, whole, context)
             try:
@@ -86,7 +87,7 @@ class ClusterBuilder:
 
     def _spread(
         self, job: Job, toolchains: ToolchainPool, files: SharedFiles, session: Session
-    ) -> tuple[Job, Tools, Workers] | None:
+    ) -> tuple[Job, Tools, ClusterWorkers] | None:
         """Return None unless both this machine and the nodes can start the cell's container."""
         with contextlib.suppress(KbuildError, OSError):  # Building it whole reports any error that remains.
             job = self._for_cluster(job)

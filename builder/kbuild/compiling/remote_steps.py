@@ -1,5 +1,6 @@
 """Runs the slow steps of a cell's compiles as tasks on a cluster, while its build system runs on this machine."""
 
+import contextlib
 import functools
 import tempfile
 import threading
@@ -12,10 +13,11 @@ from msgspec import structs
 
 from kbuild.cluster.nodes import Needs
 from kbuild.cluster.tasks import Cluster
+from kbuild.errors import KbuildError
 from kbuild.model import sandbox as paths
 from kbuild.model.events import Listener, Progress, ignore
 from kbuild.model.sandbox import Mount, Sandbox
-from kbuild.system.process import run
+from kbuild.system.process import Cancelled, run
 from kbuild.workspace.helpers import LAUNCHER, compiled_helpers
 from kbuild.workspace.job import Job
 from kbuild.workspace.steps.launcher import Launcher, serving
@@ -64,8 +66,20 @@ class ClusterWorkers:
 
     def can_isolate_steps(self, cell_id: str) -> bool:
         """Whether the nodes can start containers. One that builds in place can hold only one cell at a time."""
-        isolation, _ = self._cluster.call(cell_id, Needs(cpu=self._cpu, is_step=True), _isolation_on_node, self._job)
-        return isolation == "container"
+        nodes = self._cluster.require(Needs(cpu=self._cpu, cores=1))
+        return not any(node.in_image for node in nodes) or self._isolation(cell_id) == "container"
+
+    def warm_up(self, cell_id: str) -> None:
+        """Have a node load kbuild and the toolchain, while the project's build system starts on this machine."""
+
+        def prepare() -> None:
+            with contextlib.suppress(KbuildError, OSError, Cancelled):  # The first step meets the same error.
+                self._isolation(cell_id)
+
+        threading.Thread(target=prepare, daemon=True).start()
+
+    def _isolation(self, cell_id: str) -> str:
+        return self._cluster.call(cell_id, Needs(cpu=self._cpu, is_step=True), _isolation_on_node, self._job)[0]
 
     def run(
         self, title: str, step: RemoteStep, peak: int, read: Callable[[str], bytes], cancel: threading.Event
