@@ -64,7 +64,7 @@ class Shell:
 
 
 def is_quick(step):
-    return step.name in ("nvcc --dryrun", "preprocess", "fatbinary")
+    return step.name in ("nvcc --dryrun", "preprocess", "module id", "fatbinary")
 
 
 @pytest.fixture
@@ -104,6 +104,24 @@ def test_the_steps_give_the_object_of_plain_nvcc(shell, flags):
     # nvcc's temporary names are in the symbol table and the line tables, which no wheel keeps.
     shell(f"{command} -o plain.o; for name in steps plain; do c++ -shared -s $name.o -o $name.so; done")
     assert (shell.folder / "steps.so").read_bytes() == (shell.folder / "plain.so").read_bytes()
+
+
+@pytest.mark.parametrize("first", ["", "int the_projects_own = 1;"], ids=["predicted", "mispredicted"])
+def test_cicc_ends_up_with_the_real_module_id(shell, first):
+    """Relocatable code has the module id in its symbols."""
+    shell.write(k_cu=KERNEL, first_h=first)
+    command = NVCC.replace("nvcc", "nvcc -include first.h") + f" {HOPPER} -rdc=true -DFACTOR=2 -c /kbuild/build/k.cu"
+    ran = shell.compile(f"{command} -o steps.o")
+    assert ran.count("cicc compute_90a") == (2 if first else 1)
+    assert "module id" in [step.name for step in shell.file.steps]
+    shell(f"{command} -o plain.o; for name in steps plain; do c++ -shared -s $name.o -o $name.so; done")
+    assert (shell.folder / "steps.so").read_bytes() == (shell.folder / "plain.so").read_bytes()
+
+
+def test_the_options_of_condas_python_do_not_keep_a_host_compile_from_being_shared(shell):
+    shell.write(a_cpp="int a;")
+    command = f"{CXX} -pthread -B /opt/kbuild/compiler_compat -c a.cpp -o a.o"
+    assert [shell.compile(f"{command} {unused}") for unused in ("-DONE", "-DTWO")] == [["host compiler"], []]
 
 
 def test_code_for_a_debugger_is_reproducible_although_plain_nvccs_is_not(shell):
@@ -252,7 +270,10 @@ def test_the_slowest_file_starts_first_and_a_failure_stops_the_rest(open_shell):
     costs = {f"{name}.cpp": {"host compiler": [cost, 1 << 20]} for name, cost in seconds.items()}
     (shell.workspace.object_cache / "costs.json").write_text(json.dumps(costs))
     shell.write(**{f"{name}_cpp": f"#include <string>\nstd::string {name};" for name in seconds})
-    files = shell(all_at_once(*seconds))
+    # The quickest file takes the only core first, and waits in a pipe until the others have queued up behind it.
+    shell.write(a_cpp='#include "pipe"')
+    first = f"mkfifo pipe; {LAUNCH} {CXX} -c a.cpp -o a.o & exec 3>pipe; rm pipe; touch pipe"
+    files = shell(f"{first}; sleep 1 >&3 & exec 3>&-; {all_at_once(*'bcd')}; wait")
     assert shell.offered == 4
     assert [file.source for file in sorted(files, key=lambda file: file.steps[-1].started_at)][:2] == ["c.cpp", "d.cpp"]
 

@@ -57,7 +57,7 @@ def test_the_highest_priority_that_fits_starts_first():
         with budget.slot(claim, threading.Event()):
             started.append(name)
 
-    claims = {"low": Claim(5, priority=(1,)), "high": Claim(5, priority=(2,)), "large": Claim(9, priority=(3,))}
+    claims = {"low": Claim(5, priority=1), "high": Claim(5, priority=2), "large": Claim(9, priority=3)}
     threads = [threading.Thread(target=wait, args=item) for item in claims.items()]
     with budget.slot(Claim(5), threading.Event()):
         with budget.slot(Claim(5), threading.Event()):
@@ -68,6 +68,26 @@ def test_the_highest_priority_that_fits_starts_first():
     for thread in threads:
         thread.join()
     assert started == ["high", "low", "large"]
+
+
+def test_equal_files_each_get_a_core_before_one_gets_two():
+    budget = Budget(2, 10)
+    started = []
+
+    def wait(claim):
+        with budget.slot(claim, threading.Event()):
+            started.append(claim.owner)
+
+    claims = [Claim(1, owner="earlier", since_ns=1), Claim(1, owner="later", since_ns=2)]
+    threads = [threading.Thread(target=wait, args=[claim]) for claim in claims]
+    with budget.slot(Claim(1, owner="earlier"), threading.Event()):
+        with budget.slot(Claim(1), threading.Event()):
+            for thread in threads:
+                thread.start()
+            wait_for(lambda: len(budget._waiting) == 2, "two claims")
+        for thread in threads:
+            thread.join()
+    assert started == ["later", "earlier"]
 
 
 def test_shrinking_ends_and_two_cells_shrink_once():

@@ -23,7 +23,8 @@ class Claim:
     peak: int  # The memory that each thread is expected to need, in bytes.
     most_threads: int = 1
     owner: Hashable = None  # Claims that share this are steps of one file, and together count as one job.
-    priority: tuple[float, ...] = (math.inf,)  # Of the claims that fit, the highest starts first.
+    priority: float = math.inf  # Of the claims that fit, the highest starts first.
+    since_ns: int = 0  # When its file was started.
     threads: int = 0  # The number of threads that were granted.
 
 
@@ -78,9 +79,15 @@ class Budget:
 
     def _grant_in_turn(self, claim: Claim) -> int:
         threads = self._grant(claim)
-        if threads and any(other.priority > claim.priority and self._grant(other) for other in self._waiting):
+        rank = self._rank(claim)
+        if threads and any(self._rank(other) > rank and self._grant(other) for other in self._waiting):
             return 0
         return threads
+
+    def _rank(self, claim: Claim) -> tuple[float, int, int]:
+        """Equally slow files each get a core before one gets two. Otherwise the last would end alone."""
+        siblings = sum(other.owner == claim.owner for other in self._running) if claim.owner else 0
+        return claim.priority, -siblings, -claim.since_ns
 
     def _grant(self, claim: Claim) -> int:
         owners = [other.owner or other for other in self._running]

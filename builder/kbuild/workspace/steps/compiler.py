@@ -12,6 +12,7 @@ from kbuild.workspace.steps import reasons
 from kbuild.workspace.steps.context import Compilation
 from kbuild.workspace.steps.inputs import Inputs
 from kbuild.workspace.steps.launcher import FileStatus, Launcher
+from kbuild.workspace.steps.module_id import UNIT_OPTION, predict_module_id
 from kbuild.workspace.steps.nvcc import dry_run_of, plan_nvcc
 from kbuild.workspace.steps.plan import HOST_COMPILER, Plan, dependency_text, plan_host, value_after
 from kbuild.workspace.steps.profiles import with_source_root
@@ -99,18 +100,17 @@ class Compiler:
 
     def _run_in_steps(self) -> Outcome | None:
         # The files of nvcc's steps name each other, so this folder has to be the same in every cell.
-        unit = [word for word in self._command.argv if word.startswith("-DKBUILD_UNIT=")]
+        unit = [word for word in self._command.argv if word.startswith(UNIT_OPTION)]
         scratch = f"{TEMP}/steps-{digest_of(self._compilation.source, unit or self.output)[:16]}"
         plan, traces = self._plan(scratch)
         if plan is None:
             return None
         if self._context.source_root:
             plan = with_source_root(plan, self._context.source_root)
-        runner = StepRunner(self._compilation, plan, scratch, self._launcher)
         with self._context.scratch_locks[scratch]:
             self._launcher.write(f"{scratch}/")
             try:
-                code, messages = runner.run()
+                runner, code, messages = self._run_plan(plan, scratch)
             except CannotSplitError:
                 return None
             finally:
@@ -130,6 +130,16 @@ class Compiler:
             written=trace.written | written,
         )
         return Outcome(code=code, messages=messages, trace=trace)
+
+    def _run_plan(self, plan: Plan, scratch: str) -> tuple[StepRunner, int, bytes]:
+        if prediction := predict_module_id(plan, self._command.argv):
+            self._launcher.write(prediction.source, prediction.text)
+            runner = StepRunner(self._compilation, prediction.plan, scratch, self._launcher)
+            code, messages = runner.run()
+            if not prediction.was_wrong(self._launcher):
+                return runner, code, messages
+        runner = StepRunner(self._compilation, plan, scratch, self._launcher)
+        return runner, *runner.run()
 
     def _plan(self, scratch: str) -> tuple[Plan | None, list[Trace]]:
         if self._program != "nvcc":

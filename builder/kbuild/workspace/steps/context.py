@@ -51,7 +51,7 @@ class Compilation:
         self.is_compiled = False  # Whether any step that could have come from a cache has had to run.
         self.running: list[int] = []  # The threads of each step that is running now.
         self.most_threads = 1
-        self._priority = (context.costs.seconds(source), -self.started_ns)
+        self._priority = context.costs.seconds(source)
 
     def check_cancelled(self) -> None:
         if self.cancel.is_set():
@@ -61,7 +61,7 @@ class Compilation:
     def slot(self, peak: int, most_threads: int = 1) -> Iterator[int]:
         """Wait until a step fits into this machine's budget. Yields the number of threads to use."""
         self.check_cancelled()
-        claim = Claim(peak, most_threads, owner=self, priority=self._priority)
+        claim = Claim(peak, most_threads, owner=self, priority=self._priority, since_ns=self.started_ns)
         with self.context.budget.slot(claim, self.cancel) as threads:
             yield threads
 

@@ -15,7 +15,7 @@ HOST_COMPILER = re.compile(r"([\w.]+-)*(cc|c\+\+|gcc|g\+\+)(-[\d.]+)?")
 _HOST_SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C)", re.S)
 # The effect of these options is all in the preprocessed text.
 _PREPROCESSOR_OPTIONS = ("-I", "-D", "-U", "-isystem", "-iquote", "-idirafter", "-include", "-imacros")
-_OTHER_OPTIONS_WITH_VALUES = ("-x", "--param", "--sysroot", "-isysroot", "-Xassembler")
+_OTHER_OPTIONS_WITH_VALUES = ("-x", "-B", "--param", "--sysroot", "-isysroot", "-Xassembler")
 # With these, the object depends on the current folder, on its own name, or on how the options were spelled.
 _RECORDS_THE_COMMAND = re.compile(r"-g(?!0$)|-f(lto|profile|record-gcc|random-seed)|--coverage")
 _NOT_UNDERSTOOD = re.compile(
