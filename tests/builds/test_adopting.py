@@ -1,6 +1,7 @@
 """Projects with a build of their own, which kbuild must not need to change."""
 
 import json
+import re
 import shutil
 import sysconfig
 from pathlib import Path
@@ -294,7 +295,7 @@ def test_docker_gives_the_same_bytes(hardcoded, copy):
 
 def test_the_precompiled_header_changes_no_byte(plain):
     """With a small header of torch's name, which takes a second where the real one takes a minute."""
-    flags = "-fPIC -O2 -isystem /tmp/include"
+    flags = "-pthread -B /opt/kbuild/compiler_compat -fPIC -O2 -isystem /tmp/include"
     header = "echo '#include <regex>' > /tmp/include/torch/extension.h"
     commands = [f"mkdir -p /tmp/include/torch && {header}", f"c++ {flags} -H -c b.cpp -o b.o"]
     project = plain(by_hand(*commands, f"{NVCC} -shared -cudart shared a.cu b.o -o plain/a.so"))
@@ -336,3 +337,8 @@ def test_a_failure_is_blamed_on_its_own_cause(plain, setup, said):
     error = build(plain(setup), code=1)["error"]
     assert said in error["message"] + error["output"]
     assert "numpy" not in error["message"]
+
+
+def test_the_sandboxs_python_does_not_compile_its_standard_library_at_each_start(copy):
+    said = kbuild("shell", "--sm=90", "--", "python", "-ISv", "-c", "import json", cwd=copy).stderr
+    assert re.search(r"code object from '/opt/kbuild/\S+/json/__pycache__/\S+\.pyc'", said)

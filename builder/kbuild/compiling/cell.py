@@ -5,6 +5,7 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,9 +118,11 @@ def checked_wheel(workspace: Workspace) -> Iterator[tuple[Built, Path, Manifest]
     built = backend_of(workspace.job.recipe).build(workspace)
     wheel = workspace.folder / "out" / built.job.wheel_name
     try:
-        pack(workspace, built, wheel)
+        with ThreadPoolExecutor(1) as beside:  # Reading a framework's symbols takes as long as packing a small wheel.
+            criteria = beside.submit(workspace.tools.sdk.gate_criteria, unresolved_symbols=built.unresolved_symbols)
+            pack(workspace, built, wheel)
         workspace.progress("checking")
-        yield built, wheel, gate(workspace, built, wheel)
+        yield built, wheel, gate(workspace, built, wheel, criteria.result())
     finally:
         # A file that failed the gate must not be left lying about under a manylinux name.
         wheel.unlink(missing_ok=True)

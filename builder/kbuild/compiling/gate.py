@@ -22,7 +22,7 @@ from kbuild.workspace.fingerprint import this_kbuild
 from kbuild.workspace.workspace import Workspace
 
 
-def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
+def gate(workspace: Workspace, built: Built, wheel: Path, criteria: Criteria) -> Manifest:
     """Raises an error unless the wheel may leave the workspace. No option skips this."""
     job = built.job
     nvcc = built.tool_versions.get("nvcc")
@@ -34,8 +34,6 @@ def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
     refuse_warnings(workspace, built)
     (facts,) = read_wheels([wheel], ignore)
     backend_of(job.recipe).review(workspace, facts)
-    sdk = workspace.tools.sdk
-    criteria = sdk.gate_criteria(unresolved_symbols=built.unresolved_symbols)
     report = check_wheel(facts, _for_a_build(criteria), None, ignore)
     if report.verdict == "fail":
         raise GateError(f"{wheel.name} did not pass the gate, so no wheel was written", report.findings)
@@ -47,7 +45,7 @@ def gate(workspace: Workspace, built: Built, wheel: Path) -> Manifest:
         )
     if advice := job.framework.advice(job.project, facts):
         workspace.warn(advice)
-    manifest = sdk.add_to_manifest(_manifest(workspace, built, facts))
+    manifest = workspace.tools.sdk.add_to_manifest(_manifest(workspace, built, facts))
     manifest = structs.replace(
         manifest, checked_with_inputs=criteria != Criteria(strict=True), diagnostics=remarks_on(built, wheel, facts)
     )

@@ -24,6 +24,7 @@ from kbuild.system.process import Command, run
 
 _LAYOUT = 5  # Raise this when the arrangement changes, so that the toolchains in users' caches are made again.
 _RUNTIMES = ("libstdc++", "libgcc_s", "libgomp", "libcudart")
+_NOT_IMPORTED = r"/python3\.\d+/(test|idlelib|lib2to3|tkinter|turtledemo|site-packages)/"
 _ROOT_FOLDERS = ("usr/bin", "usr/lib64", "usr/local", "etc", "dev", "proc", "sys", "run", "var/tmp")
 
 
@@ -56,6 +57,7 @@ def installed_toolchain(locked: LockedToolchain, notify: Listener) -> Iterator[T
             _add_cuda(root / PREFIX[1:], locked.target_wheels, Index(locked.cpu, locked.cuda), has_nvcc=False)
             _arrange_for_cross(root, locked.host, locked.cpu)
         _arrange(root, locked)
+        _compile_standard_library(root)
         (root / paths.TOOLCHAIN_MARK[1:]).write_text(name)
         notify(Progress(task, "installed", finished=True))
 
@@ -92,6 +94,16 @@ def _arrange(root: Path, locked: LockedToolchain) -> None:
     link_against_baseline(root, triple, locked.cpu)
     if not (prefix / CUDA_TARGETS[locked.cpu] / "lib/stubs/libcuda.so").exists():
         _make_driver_stub(prefix, prefix / CUDA_TARGETS[locked.cpu], triple)
+
+
+def _compile_standard_library(root: Path) -> None:
+    """The sandbox is read-only, so each Python there, and with it each compiler wrapper, would compile this again."""
+    prefix = root / PREFIX[1:]
+    for library in prefix.glob("lib/python3.??/os.py"):
+        # An image resets the files' times, and has them at another path than this folder's.
+        options = ["--invalidation-mode=unchecked-hash", "-s", root, "-p", "/", "-j0", "-fq", "-x", _NOT_IMPORTED]
+        python = prefix / "bin" / library.parent.name
+        run(Command([python, "-BS", "-m", "compileall", *options, library.parent], {"PYTHONHASHSEED": "0"}, root))
 
 
 def _add_cuda(prefix: Path, packages: Sequence[PythonPackage], index: Index, *, has_nvcc: bool) -> None:

@@ -56,6 +56,8 @@ def set_up(workspace: Workspace, python: Python) -> Workspace:
     capabilities = ", ".join(f"{major}{minor}" for major, minor in _gpus(workspace.job))
     probe = (shipped.FOLDER / "pep517/probe.h").read_text()
     workspace.put_tool("pep517/probe.h", f"#define KBUILD_GPUS {capabilities}\n{probe}".encode())
+    # kbuild unpacks the project's wheel at once, and compressing a large library takes setuptools many seconds.
+    workspace.put_tool("pep517/setup.cfg", b"[bdist_wheel]\ncompression = stored\n")
     _make_cuda_home(workspace)
     wrappers = {"cuda/bin/nvcc": ["compiler.py", "nvcc"], "bin/nvidia-smi": ["nvidia_smi.py"]}
     for prefix in ("", f"{workspace.job.cell.cpu}-conda-linux-gnu-"):
@@ -91,6 +93,7 @@ def _variables(workspace: Workspace, python: Python) -> dict[str, str]:
         **sdk.build_env(),
         "CUDAARCHS": ";".join(arch.removesuffix("f") for arch in _archs(job)),
         "FORCE_CUDA": "1",
+        "DIST_EXTRA_CONFIG": f"{tools}/pep517/setup.cfg",
         "CMAKE_PREFIX_PATH": ":".join(filter(None, prefixes)),
     }
     if version := _version_for_git(job):
