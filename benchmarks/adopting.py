@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from builds import ARCH_LISTS, JOBS, KBUILD, empty_cache, timed
+from builds import ARCH_LISTS, JOBS, KBUILD, empty_cache, timed, without_kbuild
 
 
 def main() -> None:
@@ -37,8 +37,7 @@ def main() -> None:
             path.write_text(f"{path.read_text()}\n{comment} edited\n")
 
         def theirs(family: str) -> float:
-            build = ["env", "KBUILD_INSIDE_COMPILER=1", f"MAX_JOBS={JOBS}", "python", "setup.py", "bdist_wheel"]
-            return timed([KBUILD, "shell", f"--sm={family}", "--", "env", "-C", "/kbuild/src", *build], project, {})[0]
+            return without_kbuild(project, [f"--sm={family}"], "python setup.py bdist_wheel")
 
         if options.families:
             ours("three families, cold", empty_cache(scratch))

@@ -68,6 +68,13 @@ def empty_cache(scratch: Path) -> dict[str, str]:
     return {"KBUILD_CACHE_DIR": str(folder)}
 
 
+def without_kbuild(project: Path, cell: list[str], commands: str) -> float:
+    """Time a setup.py project's own commands in a cell's sandbox, with kbuild's wrappers passing everything through."""
+    plain = f"unset DIST_EXTRA_CONFIG; export KBUILD_INSIDE_COMPILER=1 MAX_JOBS={JOBS}; cd /kbuild/src"
+    script = f"{plain}; TIMEFORMAT=%R; {{ time {{ {commands}; }} >&3 2>&3; }} 3>&2 2>&1"
+    return float(timed([KBUILD, "shell", *cell, "--", "bash", "-ec", script], project, {})[1])
+
+
 def bare_configure(log: str) -> str:
     """Return the CMake command in a build's log, changed to use no launcher and to write to the folder `bare`."""
     logged = re.search(r"(?m)^\$ (.*cmake -G .* -S /kbuild/src.*)", log)

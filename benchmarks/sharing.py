@@ -2,20 +2,20 @@
 
 The project is a setup.py extension whose kernel files are slow to compile, and include neither Python nor Thrust.
 `shares` counts CPU time. `cold` and `ray` count wall time, so they need an idle machine with at least two cores.
-Usage: PYTHONPATH=tests python benchmarks/sharing.py [shares] [cold] [ray] [--files N]
+Usage: PYTHONPATH=tests python benchmarks/sharing.py [shares] [cold] [ray] [--files N] [--rounds N]
 """
 
 import argparse
 import json
 import os
 import shutil
-import sys
+import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import kbuild
-from builds import JOBS, KBUILD, empty_cache, timed
+from builds import KBUILD, empty_cache, timed, without_kbuild
 from kbuild.compiling.report import CellResult
 
 RECIPE = """schema_version = 1
@@ -119,16 +119,24 @@ def shares(project: Path, scratch: Path) -> None:
     compare("all families", sm="all")
 
 
-def cold(project: Path, scratch: Path) -> None:
-    """The peer is the project's own build, in the same sandbox, with the wrappers passing each command through."""
+def cold(project: Path, scratch: Path, rounds: int) -> None:
+    """The peer is the project's own build in the same sandbox, timed from inside so that it pays nothing for kbuild."""
     timed([KBUILD, "shell", *FIRST_OPTIONS, "--", "true"], project, {})
-    ours = timed([KBUILD, "build", *FIRST_OPTIONS], project, empty_cache(scratch))[0]
-    own_build = ["KBUILD_INSIDE_COMPILER=1", f"MAX_JOBS={JOBS}", "python", "setup.py", "bdist_wheel"]
-    theirs = timed([KBUILD, "shell", *FIRST_OPTIONS, "--", "env", "-C", "/kbuild/src", *own_build], project, {})[0]
-    print(f"cold: {ours:.1f} s against {theirs:.1f} s with plain nvcc and Ninja, which is {ours / theirs:.3f}")
+    ratios = []
+    for _ in range(rounds):
+        ours = timed([KBUILD, "build", *FIRST_OPTIONS], project, empty_cache(scratch))[0]
+        theirs = without_kbuild(project, FIRST_OPTIONS, "python setup.py bdist_wheel")
+        ratios.append(ours / theirs)
+        print(f"cold: {ours:.1f} s against {theirs:.1f} s with plain nvcc and Ninja, which is {ratios[-1]:.3f}")
+    print(f"cold: the median is {statistics.median(ratios):.3f}")
 
 
-def ray(project: Path, scratch: Path) -> None:
+def ray(project: Path, scratch: Path, rounds: int) -> None:
+    ratios = [one_node_and_two(project, scratch) for _ in range(rounds)]
+    print(f"ray: the median is {statistics.median(ratios):.3f}")
+
+
+def one_node_and_two(project: Path, scratch: Path) -> float:
     """Each node is pinned to a core. The head and kbuild itself may use both."""
     from ray_cluster import LOOPBACK, Cluster
 
@@ -154,21 +162,26 @@ def ray(project: Path, scratch: Path) -> None:
     one, two = seconds
     print(f"ray: {two:.1f} s on two nodes against {one:.1f} s on one, which is {two / one:.3f}", end=". ")
     print("The bytes are the same." if len(hashes) == 1 else "THE BYTES DIFFER.")
+    return two / one
 
 
 def main() -> None:
-    parts = {"shares": shares, "cold": cold, "ray": ray}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("parts", nargs="+", choices=("shares", "cold", "ray"))
     parser.add_argument("--files", type=int, default=6, help="the number of kernel files")
+    parser.add_argument("--rounds", type=int, default=3, help="how often `cold` and `ray` are measured")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        write_project(scratch / "slow", options.files)
-        timed([KBUILD, "lock"], scratch / "slow", {})
-        for part in options.parts:
-            parts[part](scratch / "slow", scratch)
-            sys.stdout.flush()
+        project = scratch / "slow"
+        write_project(project, options.files)
+        timed([KBUILD, "lock"], project, {})
+        if "shares" in options.parts:
+            shares(project, scratch)
+        if "cold" in options.parts:
+            cold(project, scratch, options.rounds)
+        if "ray" in options.parts:
+            ray(project, scratch, options.rounds)
 
 
 if __name__ == "__main__":
