@@ -22,23 +22,21 @@ class Task:
 
 
 def tasks_of(file: dict[str, Any]) -> list[Task]:
-    """cudafe++ comes before each architecture's cicc and ptxas, and the host compiler after them all."""
+    """cudafe++ runs beside each architecture's cicc and ptxas, and the host compiler after them all."""
     total = sum(step["cpu_seconds"] for step in file["steps"])
 
     def named(*programs: str) -> list[Task]:
         steps = [step for step in file["steps"] if step["name"].startswith(programs)]
         return [Task(f"{step['name']} of {file['source']}", step["cpu_seconds"], total) for step in steps]
 
-    quick = named("nvcc", "preprocess", "fatbinary")
+    quick = named("nvcc", "preprocess", "module id", "fatbinary")
     start = Task(f"preprocessing of {file['source']}", sum(task.seconds for task in quick), total)
     front = named("cudafe++")
     devices = named("cicc")
     assemblers = named("ptxas")
     last = named("host", "whole")
-    for task in front:
+    for task in (*front, *devices):
         task.needs = [start]
-    for task in devices:
-        task.needs = [start, *front]
     for task in assemblers:
         arch = task.name.split()[1].replace("sm_", "compute_")
         task.needs = [device for device in devices if device.name.split()[1] == arch] or devices

@@ -194,6 +194,7 @@ def test_warnings_are_shown_once_and_from_the_cache_too(daily):
         assert "../kernels/fill.cu: note: a kernel spills registers\n  greedy for sm_80: " in said
         progress = [line.partition(" [")[0] for line in said.splitlines() if line.startswith("cu130")]
         assert len(progress) == len(set(progress))
+        assert not any("/kbuild/" in line for line in progress)
     append(daily / "kbuild.toml", 'warnings = "error"')
     error = build(daily, sm=80, code=1)["error"]
     assert error["message"] == "the compilers gave 3 warnings, so no wheel was written"

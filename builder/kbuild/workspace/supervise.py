@@ -118,12 +118,8 @@ def _attempt(
 
     def show(started: str = "") -> None:
         # Naming only the latest file keeps a log to one line for each.
-        running = launches.running
-        workspace.progress(
-            f"compiling {_short_name(workspace, started or running[-1])}" if started or running else "building",
-            done,
-            total,
-        )
+        own = [source for source in (*launches.running, started) if source and not _is_stub(workspace, source)]
+        workspace.progress(f"compiling {_short_name(workspace, own[-1])}" if own else "building", done, total)
 
     def on_line(line: str) -> None:
         nonlocal done, total
@@ -203,10 +199,14 @@ def _short_name(workspace: Workspace, source: str) -> str:
     return source.removeprefix(f"{workspace.path(paths.SOURCES)}/").removeprefix(f"{workspace.path(paths.TOOLS)}/")
 
 
+def _is_stub(workspace: Workspace, source: str) -> bool:
+    """The stubs that stand for a framework's libraries are of no interest to users."""
+    return source.startswith(tuple(f"{mount.guest}/stubs/" for mount in workspace.tools.mounts))
+
+
 def _for_report(workspace: Workspace, files: list[CompiledFile]) -> list[CompiledFile]:
-    """The slowest file comes first. The stubs that stand for a framework's libraries are of no interest to users."""
-    stubs = tuple(f"{mount.guest}/stubs/" for mount in workspace.tools.mounts)
-    own = sorted((file for file in files if not file.source.startswith(stubs)), key=lambda file: -file.seconds)
+    """The slowest file comes first."""
+    own = sorted((file for file in files if not _is_stub(workspace, file.source)), key=lambda file: -file.seconds)
     top = f"{workspace.path(paths.SOURCES)}/"
     return [
         structs.replace(file, source=_short_name(workspace, file.source), reason=file.reason.replace(top, ""))
