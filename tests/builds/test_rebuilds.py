@@ -234,3 +234,13 @@ def test_reproduce_says_what_differs(project):
     assert ".nv_fatbin" in sections
     assert ".text" not in sections
     assert "demo/_C.so differs in" in result.stderr
+
+
+def test_separable_compilation_links_the_cells_architectures(project):
+    append(project / "CMakeLists.txt", "set_target_properties(_C PROPERTIES CUDA_SEPARABLE_COMPILATION ON)")
+    append(project / "kernels/helper.cu", "__device__ int twice(int x) { return 2 * x; }")
+    caller = "__device__ int twice(int); __global__ void caller(int* x) { *x = twice(*x); }"
+    append(project / "kernels/caller.cu", caller + " void call(int* x) { caller<<<1, 1>>>(x); }")
+    cell = build(project, sm=80)
+    (wheel,) = kbuild("inspect", "--kernels", "--json", cell["path"]).json["wheels"]
+    assert sorted(kernel["arch"] for kernel in wheel["kernels"] if kernel["name"].startswith("caller")) == ["80", "89"]

@@ -41,6 +41,10 @@ function(kbuild_add_extension target)
     # A stable library needs nothing from Python, so any undefined symbol is a mistake.
     target_link_options(${target} PRIVATE "LINKER:--no-undefined")
   endif()
+  # With CUDA_SEPARABLE_COMPILATION, nvcc would otherwise link the GPU code for its default architecture alone.
+  foreach(arch IN LISTS KBUILD_ARCHS)
+    target_link_options(${target} PRIVATE "$<DEVICE_LINK:-gencode=arch=compute_${arch}$<COMMA>code=sm_${arch}>")
+  endforeach()
   string(REPLACE "." "/" folder "${ARG_PACKAGE}")
   install(TARGETS ${target} LIBRARY DESTINATION "${folder}")
   set_property(GLOBAL APPEND PROPERTY KBUILD_EXTENSIONS ${target})
