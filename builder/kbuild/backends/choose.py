@@ -2,10 +2,11 @@
 
 from kbuild.backends.base import Backend
 from kbuild.backends.cmake.backend import CMake
+from kbuild.backends.kernels.backend import Kernels
 from kbuild.backends.pep517.backend import Pep517
 from kbuild.model.recipe import Recipe
 
-BACKENDS: dict[str, Backend] = {"cmake": CMake(), "pep517": Pep517()}
+BACKENDS: dict[str, Backend] = {"cmake": CMake(), "pep517": Pep517(), "kernels": Kernels()}
 
 
 def backend_of(recipe: Recipe) -> Backend:

@@ -15,21 +15,17 @@ from packaging.utils import canonicalize_name
 from kbuild.errors import UsageError
 from kbuild.exporting.imports import made_relative
 from kbuild.model.arch import dotted, sorted_archs
-from kbuild.model.binaries import fatbins_of, held_archs
+from kbuild.model.binaries import Library, fatbins_of, held_archs
+from kbuild.model.build_toml import PYTHON_DEPENDS
 from kbuild.model.events import Listener, Notice
+from kbuild.model.symbols import PYTHON_SYMBOL
 from kbuild.model.versions import cuda_label, major, numbers
 from kbuild.model.wheel_facts import Metadata, WheelFacts
 from kbuild.system.files import locked, remove_tree, sha256_file
 from kbuild.wheel.layout import extract, import_names
 
 _METADATA = "metadata.json"
-# `kernels` lets a kernel declare only these requirements, and has its own names for them.
-_DEPENDS = {
-    "einops": "einops",
-    "helion": "helion",
-    "apache-tvm-ffi": "tvm-ffi",
-    "nvidia-cutlass-dsl": "nvidia-cutlass-dsl",
-}
+_DEPENDS = {package: name for name, package in PYTHON_DEPENDS.items()}
 _ONE_FOR_ALL = "a variant has no SM in its name: build one wheel for every family, with `kbuild build --sm all`"
 _ENTRY = '''"""Written by `kbuild export`. It re-exports the package beside it."""
 
@@ -170,8 +166,15 @@ def _make_loadable(folder: Path, facts: WheelFacts, project: str) -> None:
         if name.endswith(".py"):
             (folder / name).write_bytes(made_relative((folder / name).read_bytes(), name.count("/"), own_modules))
     one_python = re.search(r"-cp3(\d+)-cp3", facts.file)
-    check = _PYTHON_CHECK.format(minor=one_python[1]) if one_python else ""
+    check = _PYTHON_CHECK.format(minor=one_python[1]) if one_python and any(map(_uses_python, facts.libraries)) else ""
     (folder / "__init__.py").write_text(_ENTRY.format(package=packages[0], check=check))
+
+
+def _uses_python(library: Library) -> bool:
+    """A library that only registers operators with torch loads in any Python, whatever the wheel's tag says."""
+    if ".cpython-" in library.member or "libtorch_python.so" in library.needed:
+        return True
+    return any(PYTHON_SYMBOL.match(symbol.name) for symbol in library.imports)
 
 
 def _kernel_metadata(variant: Variant, folder: Path, notify: Listener) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def _doc(text: str) -> Meta:
 
 
 class Project(Struct, frozen=True, kw_only=True):
-    path: Annotated[Text, _doc("The folder with pyproject.toml or setup.py, relative to the recipe.")] = "."
+    path: Annotated[Text, _doc("The folder with the project's build files, relative to the recipe.")] = "."
     version: Annotated[Text | None, _doc("A version to use instead of the project's own. `--set-version` sets it.")] = (
         None
     )
@@ -113,8 +113,11 @@ class ThirdParty(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Build(Struct, frozen=True, kw_only=True):
     backend: Annotated[
-        Literal["cmake", "pep517"],
-        _doc("`cmake` uses kbuild's CMake module, and `pep517` runs [the project's own build](adopting.md)."),
+        Literal["cmake", "pep517", "kernels"],
+        _doc(
+            "`cmake` uses kbuild's CMake module, `pep517` runs [the project's own build](adopting.md), and `kernels`"
+            " reads [Hugging Face's build.toml](build-toml.md)."
+        ),
     ] = "cmake"
     abi: Annotated[
         Literal["stable", "classic"],

@@ -28,9 +28,9 @@ def load_project(given: PathLike | None = None, env: Mapping[str, str] | None = 
     folder = (file.file.path.parent / recipe.project.path).resolve()
     _check_folder(file, recipe, folder)
     recipe = resolve(file, recipe, env or {}, split(cpus))
-    framework_of(recipe).check_recipe(file, recipe)
     _refuse_idle_keys(file, recipe)
     recipe = backend_of(recipe).resolve(file, recipe, folder)
+    framework_of(recipe).check_recipe(file, recipe)  # It comes last, because the backend may have chosen the ABI.
     return describe_project(recipe, folder, file.file.path.absolute(), file.lock_path)
 
 

@@ -140,19 +140,22 @@ class RecipeDraft:
             self.assumed.append("there are no tests yet: `kbuild test` needs pytest files in tests/ (tests.path)")
             return ""
         self.assumed.append(f"the smoke suite is all of {path}/ (tests.suites)")
-        modules = outside_imports((self._folder / path).rglob("*.py"), self._folder)
+        packages, unknown = self._imported_by_tests(self._folder / path)
+        if unknown:
+            self.assumed.append(
+                f"the tests also import {', '.join(unknown)}: add what the wheel lacks to tests.requires"
+            )
+        return f'[tests]\npath = "{path}"\nrequires = {json.dumps(packages)}\nsuites.smoke.args = []\n'
+
+    def _imported_by_tests(self, folder: Path) -> tuple[list[str], list[str]]:
+        """Return the packages that the tests need, and the modules whose package kbuild does not know."""
+        modules = outside_imports(folder.rglob("*.py"), self._folder)
         names = [self._declared.name, *(requirement.name for requirement in self._declared.dependencies), "pytest"]
         if self._torch_use:
             names += ["torch", "triton", "setuptools", "distutils", "wheel"]
         present = set(map(canonicalize_name, names))
         unknown = [name for name in modules if name not in PACKAGE_OF and canonicalize_name(name) not in present]
-        if unknown:
-            self.assumed.append(
-                f"the tests also import {', '.join(unknown)}: add what the wheel lacks to tests.requires"
-            )
-        return (
-            f'[tests]\npath = "{path}"\nrequires = {json.dumps(_packages(modules, present))}\nsuites.smoke.args = []\n'
-        )
+        return _packages(modules, present), unknown
 
 
 def _packages(modules: list[str], present: Container[str]) -> list[str]:

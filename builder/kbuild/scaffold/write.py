@@ -9,16 +9,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from kbuild.backends.kernels.backend import declared_by
 from kbuild.errors import UsageError, suggestion
 from kbuild.model.cells import UNKNOWN, Selection, import_name
 from kbuild.planning.load import load_project
 from kbuild.planning.locking import without_unused
 from kbuild.planning.matrix import plan_cells
+from kbuild.recipe.build_toml import read_build_toml
 from kbuild.recipe.declared import read_declared
 from kbuild.recipe.find import LOCK_FILE, RECIPE_FILE, NoRecipeError, find_recipe
 from kbuild.recipe.lockfile import read_lock, write_lock
 from kbuild.scaffold.adopt import RecipeDraft, kind_of
-from kbuild.scaffold.locate import refuse_occupied
+from kbuild.scaffold.adopt_kernels import KernelsDraft
+from kbuild.scaffold.locate import is_hub_kernel, refuse_occupied
 from kbuild.shipped import DEFAULT_LOCK, TEMPLATES
 from kbuild.system.files import write_atomic
 
@@ -81,8 +84,16 @@ def adopt_project(folder: Path, project: Path, torch: str | None) -> InitReport:
         raise UsageError(
             f"{folder} already has a recipe, {recipe}", fix="edit it, or remove it first. Nothing was written"
         )
-    declared = read_declared(project)
-    draft = RecipeDraft(folder, project, declared, torch)
+    draft: RecipeDraft
+    if is_hub_kernel(project):
+        read = read_build_toml(project)
+        declared = declared_by(read)
+        draft = KernelsDraft(folder, read, torch)
+        kind = "Hugging Face's build.toml"
+    else:
+        declared = read_declared(project)
+        draft = RecipeDraft(folder, project, declared, torch)
+        kind = kind_of(declared)
     write_atomic(folder / RECIPE_FILE, draft.text.encode())
     files = [RECIPE_FILE]
     if not os.path.lexists(folder / LOCK_FILE):
@@ -94,7 +105,7 @@ def adopt_project(folder: Path, project: Path, torch: str | None) -> InitReport:
         name=name,
         package=import_name(name),
         files=tuple(files),
-        kind=kind_of(declared),
+        kind=kind,
         assumed=tuple(draft.assumed),
     )
 

@@ -28,7 +28,10 @@ function(_kbuild_cuda_sources out target)
 endfunction()
 
 function(_kbuild_source_name out source)
-  cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${CMAKE_SOURCE_DIR}" OUTPUT_VARIABLE name)
+  if(NOT _kbuild_source_folder) # A CMakeLists.txt that kbuild wrote lies apart from the sources, and sets this.
+    set(_kbuild_source_folder "${CMAKE_SOURCE_DIR}")
+  endif()
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${_kbuild_source_folder}" OUTPUT_VARIABLE name)
   string(REGEX REPLACE "[^A-Za-z0-9_./+-]" "_" name "${name}")
   set(${out} "${name}" PARENT_SCOPE)
 endfunction()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import importlib.util
 import json
 import sys
 import traceback
@@ -79,6 +80,21 @@ def foreign_modules(request: dict[str, Any]) -> list[str]:
     return problems
 
 
+def serve_as_hub_kernel(package: str) -> None:
+    """The tests of a build.toml project ask `kernels` for the kernel, and would otherwise test a download of it."""
+    if importlib.util.find_spec("kernels") is None:
+        return
+    kernels: Any = importlib.import_module("kernels")
+    from_the_hub = kernels.get_kernel
+
+    def get_kernel(repo_id: str, *args: Any, **options: Any) -> Any:
+        if repo_id.rpartition("/")[2].replace("-", "_") == package:
+            return importlib.import_module(package)
+        return from_the_hub(repo_id, *args, **options)
+
+    kernels.get_kernel = get_kernel
+
+
 def main() -> int:
     request = json.loads(Path(sys.argv[1]).read_text())
     recorder = Recorder(request["events"])
@@ -91,6 +107,8 @@ def main() -> int:
             recorder.write("problem", f"import {name} failed: {error}")
             recorder.write("finished")
             return 1
+    if request["hub_kernel"]:
+        serve_as_hub_kernel(request["hub_kernel"])
     code = int(pytest.main(request["args"], plugins=[recorder]))
     for problem in foreign_modules(request):
         recorder.write("problem", problem)

@@ -118,6 +118,7 @@ def run_pytest(
         "site": venv.site,
         "preload": ["torch"] if manifest.torch else [],  # A bare extension module needs torch's libraries loaded.
         "imports": manifest.package.imports,
+        "hub_kernel": manifest.package.imports[0] if manifest.recipe.build.backend == "kernels" else None,
         "hashes": {member.path: member.sha256 for member in manifest.members},
         "libraries": [library.member for library in manifest.libraries],
         "args": [*settings, "-ra", "--color=no", *args, *([relative / target] if target else [])],

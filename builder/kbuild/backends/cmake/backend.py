@@ -21,7 +21,7 @@ from kbuild.recipe.resolve import folder_in_project
 from kbuild.system.files import remove_tree
 from kbuild.workspace.job import Job
 from kbuild.workspace.postlink import staged_files, strip_binaries
-from kbuild.workspace.supervise import BuildFailure, run_build
+from kbuild.workspace.supervise import BuildFailure, Compiled, run_build
 from kbuild.workspace.workspace import Workspace
 
 
@@ -69,14 +69,13 @@ class CMake(Backend):
     def build(self, workspace: Workspace) -> Built:
         job = workspace.job
         self.configure_only(workspace)
-        compiled = run_build(workspace, functools.partial(_start, workspace), functools.partial(_explain, workspace))
-        workspace.progress("packing")
+        compiled = compile_and_install(workspace)
         installed = staged_files(workspace)
         symbols = strip_binaries(workspace, installed.values())
         # Take the copy of the sources that was compiled, so that an edit during the build cannot slip in.
         sources = workspace.folder / "src" / job.project.prefix
-        package_files = _package_files(workspace)
-        if clashing := package_files.keys() & installed.keys():
+        python_files = package_files(workspace)
+        if clashing := python_files.keys() & installed.keys():
             raise FailedError(
                 f"the build installs {min(clashing)}, and the Python package has that file already",
                 fix="delete the one in the package if an earlier build left it, or list it in project.exclude",
@@ -84,7 +83,7 @@ class CMake(Backend):
         packages = tuple(PurePosixPath(package).name for package in job.recipe.project.packages)
         return Built(
             job=dataclasses.replace(job, interpreter=_abi3_tags(job, installed)),
-            files=package_files | installed,
+            files=python_files | installed,
             dist_info=dist_info_files(sources),
             guarded_packages=packages,
             imports=packages,
@@ -105,6 +104,12 @@ def _default_package(folder: Path) -> str:
     return name
 
 
+def compile_and_install(workspace: Workspace) -> Compiled:
+    compiled = run_build(workspace, functools.partial(_start, workspace), functools.partial(_explain, workspace))
+    workspace.progress("packing")
+    return compiled
+
+
 def _start(workspace: Workspace, jobs: int) -> list[str]:
     remove_tree(workspace.build_folder / "stage")
     return [workspace.tools.runner.tool("ninja"), "-C", "cmake", "-v", f"-j{jobs}", "install"]
@@ -115,7 +120,7 @@ def _explain(workspace: Workspace, failure: BuildFailure) -> KbuildError:
     return explained_failure(workspace, message, failure.message)
 
 
-def _package_files(workspace: Workspace) -> dict[str, Path]:
+def package_files(workspace: Workspace) -> dict[str, Path]:
     project = workspace.job.project
     files = {}
     for package in project.recipe.project.packages:

@@ -17,28 +17,38 @@ from kbuild.workspace.venv import provide_python
 from kbuild.workspace.workspace import Workspace
 
 _CMAKE_PEAK = 300 << 20
+_GENERATED = "project"
 _HOST_SETTINGS = ("CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
 
-def configure(workspace: Workspace) -> None:
-    """Run CMake, unless the build folder was configured from the same inputs."""
+def configure(workspace: Workspace, generated: str | None = None) -> None:
+    """Run CMake, unless the build folder was configured from the same inputs.
+
+    `generated` is the text of a CMakeLists.txt to use in place of the project's. It must read none of the sources.
+    """
+    where = workspace.job.project.folder / "CMakeLists.txt"
+    cmake_lists = workspace.folder / "src" / workspace.job.project.prefix / "CMakeLists.txt"
+    top = workspace.project_path
+    if generated:
+        workspace.put_tool(f"{_GENERATED}/CMakeLists.txt", generated.encode())
+        where = cmake_lists = workspace.folder / "tools" / _GENERATED / "CMakeLists.txt"
+        top = f"{workspace.path(paths.TOOLS)}/{_GENERATED}"
     options = _cmake_options(workspace)
-    arguments = [*options, "-S", workspace.project_path, "-B", f"{workspace.path(paths.BUILD)}/cmake"]
-    key = _configuration_key(workspace, arguments)
+    arguments = [*options, "-S", top, "-B", f"{workspace.path(paths.BUILD)}/cmake"]
+    key = digest_of(_configuration_key(workspace, arguments), generated)
     session = workspace.session
     if session.use_cache and reuse.restore(workspace, key):
         return
     with session.budget.slot(Claim(_CMAKE_PEAK), session.cancel):
         workspace.progress("configuring")
         workspace.empty_build()
-        start_from_probes(workspace, options)
+        start_from_probes(workspace, options, cmake_lists)
         # The tracer is for this machine's CPU, so an emulated program could not load it.
         result, trace = (workspace.run(arguments), None) if workspace.job.is_cross else workspace.run_traced(arguments)
     if not result.ok:
         output = cmake_error(result.stdout) or result.tail()
-        where = workspace.job.project.folder / "CMakeLists.txt"
         raise explained_failure(workspace, "CMake could not configure the project", output, where=where)
-    reuse.remember(workspace, key, trace)
+    reuse.remember(workspace, key, () if generated else reuse.sources_read(workspace, trace))
 
 
 def _cmake_options(workspace: Workspace) -> list[str]:

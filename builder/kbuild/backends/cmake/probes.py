@@ -42,10 +42,9 @@ def stand_in_for(cmake_lists: str) -> str | None:
     return text
 
 
-def start_from_probes(workspace: Workspace, options: Sequence[str]) -> None:
+def start_from_probes(workspace: Workspace, options: Sequence[str], cmake_lists: Path) -> None:
     """Fill the empty CMake folder with the probes' results. `options` is the project's command without its folders."""
     job = workspace.job
-    cmake_lists = workspace.folder / "src" / job.project.prefix / "CMakeLists.txt"
     stand_in = stand_in_for(cmake_lists.read_text(errors="replace"))
     # A variable or a define of CMake's own may name a file of the project, such as a toolchain file.
     is_steered = job.recipe.build.env or any(name.startswith(("CMAKE_", "CUDA")) for name in job.recipe.build.defines)

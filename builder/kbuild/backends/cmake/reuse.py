@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -25,8 +26,8 @@ class _Configuration(Struct, frozen=True):
     made: dict[bytes, tuple[int, int] | None]  # The size and time of each file in the build folder. A folder has None.
 
 
-def remember(workspace: Workspace, key: str, trace: Trace | None) -> None:
-    hashes = {name: workspace.sources.files[name].sha256 for name in _sources_read(workspace, trace)}
+def remember(workspace: Workspace, key: str, read: Iterable[str]) -> None:
+    hashes = {name: workspace.sources.files[name].sha256 for name in read}
     configuration = _Configuration(key, hashes, _contents(workspace.build_folder))
     write_atomic(workspace.folder / CONFIGURED, msgspec.msgpack.encode(configuration))
 
@@ -51,7 +52,7 @@ def restore(workspace: Workspace, key: str) -> bool:
     return True
 
 
-def _sources_read(workspace: Workspace, trace: Trace | None) -> set[str]:
+def sources_read(workspace: Workspace, trace: Trace | None) -> set[str]:
     sources = workspace.sources
     top = f"{workspace.path(paths.SOURCES)}/"
     opened = map(posixpath.normpath, trace.opened if trace else ())

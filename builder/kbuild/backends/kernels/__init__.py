@@ -1,0 +1,1 @@
+"""The kernels backend, which builds a project that Hugging Face's build.toml describes."""

@@ -1,0 +1,1 @@
+"""Files that the kernels backend adds to a build.toml project."""
