@@ -1,16 +1,19 @@
 """Fetches public libraries, and builds, verifies and imports each one with no edit to its sources.
 
 A corpus is a folder with a `libraries.toml`, which says where each library comes from, and with one subfolder for each
-library, which holds our recipe and lock. The exit code is 1 if any library fails.
+library, which holds our recipe and lock. A build.toml project is also exported, and loaded through `kernels`.
+The exit code is 1 if any library fails.
 Usage: python benchmarks/corpus/run.py [NAME...] [--corpus FOLDER] [--work FOLDER] [--sm 90] [--jobs N]
 """
 
 import argparse
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,8 @@ from kbuild.system import cache
 
 _OURS = ("kbuild.toml", "kbuild.lock")
 _INDEX = Index("x86_64", "13.0")
+_KBUILD = (sys.executable, "-m", "kbuild")
+_LOAD_EXPORT = "import kernels, pathlib; kernels.get_local_kernel(pathlib.Path('exported'))"
 
 
 class Library(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +42,7 @@ class Library(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     git: str = ""  # Otherwise, a repository and a commit.
     commit: str = ""
     skip: tuple[str, ...] = ()  # Folders of the repository that are large, and that the build does not need.
+    only: tuple[str, ...] = ()  # If the repository holds many libraries, the folders that this one needs.
     folder: str = "."  # The folder of the sources that our recipe and lock go into.
     imports: str  # The modules to import, including those that load the compiled code.
     import_needs_gpu: bool = False
@@ -51,7 +57,8 @@ def fetch(library: Library, folder: Path) -> None:
             _, ((_, url, _),) = _INDEX.files(library.sdist, sdist=True)
             fetch_archive(url, f"sha256={library.sha256}", tree, settings=http_settings(url, _INDEX.cuda))
         else:
-            kept = ["/*", *(f"!/{name}/" for name in library.skip)]
+            kept = [f"/{name}/" for name in library.only] or ["/*"]
+            kept += [f"!/{name}/" for name in library.skip]
             run(["git", "clone", "--quiet", "--filter=blob:none", "--no-checkout", library.git, "."], tree)
             run(["git", "sparse-checkout", "set", "--no-cone", *kept], tree)
             run(["git", "checkout", "--quiet", library.commit], tree)
@@ -65,18 +72,37 @@ def run(argv: list[Any], folder: Path) -> str:
     return done.stdout
 
 
+@contextlib.contextmanager
+def locked_python(project: Path) -> Iterator[str]:
+    """A lock has no Python if its wheel serves them all and its build runs none. This one then stands in."""
+    toolchain = next((locked for locked in read_lock(project / "kbuild.lock").toolchains if locked.python), None)
+    if toolchain is None:
+        yield sys.executable
+        return
+    with installed_toolchain(toolchain, ignore) as installed:
+        yield f"{installed.root}{PREFIX}/bin/python"
+
+
 def import_wheel(library: Library, project: Path, cell: dict[str, Any]) -> None:
     """Install the wheel with its requirements into a new environment of the lock's Python, and import it there."""
-    built = json.loads(Path(cell["manifest"]).read_text())["cell"]
-    toolchain = next(locked for locked in read_lock(project / "kbuild.lock").toolchains if locked.python)
-    with installed_toolchain(toolchain, ignore) as installed, tempfile.TemporaryDirectory(dir=project.parent) as env:
-        python = f"--python={env}/bin/python"
-        result = uv_offline("venv", "--no-project", f"--python={installed.root}{PREFIX}/bin/python", env)
+    manifest = json.loads(Path(cell["manifest"]).read_text())
+    built = manifest["cell"]
+    is_hub_kernel = manifest["recipe"]["build"]["backend"] == "kernels"
+    wanted = [cell["path"]]
+    if built["torch"]:  # A wheel on the stable ABI would otherwise get the newest torch.
+        wanted.append(f"torch=={built['torch']}")
+    if is_hub_kernel:
+        wanted.append("kernels")
+    with locked_python(project) as base, tempfile.TemporaryDirectory(dir=project.parent) as env:
+        result = uv_offline("venv", "--no-project", f"--python={base}", env)
         if result.ok:
-            result = uv_online(["pip", "install", python, cell["path"]], built["cuda"])
+            result = uv_online(["pip", "install", f"--python={env}/bin/python", *wanted], built["cuda"])
         if not result.ok:
             raise FailedError(f"{cell['wheel']} cannot be installed", output=result.tail())
         run([f"{env}/bin/python", "-I", "-c", f"import {library.imports}"], Path(env))
+        if is_hub_kernel:
+            run([*_KBUILD, "export", cell["path"], "--out=exported"], Path(env))
+            run([f"{env}/bin/python", "-I", "-c", _LOAD_EXPORT], Path(env))
 
 
 def check(name: str, library: Library, options: argparse.Namespace) -> str:
@@ -87,10 +113,9 @@ def check(name: str, library: Library, options: argparse.Namespace) -> str:
     project = sources / library.folder
     for file in _OURS:
         shutil.copy(options.corpus / name / file, project)
-    kbuild = [sys.executable, "-m", "kbuild"]
     jobs = [f"--jobs={options.jobs}"] if options.jobs else []
-    (cell,) = json.loads(run([*kbuild, "build", "--locked", "--json", f"--sm={options.sm}", *jobs], project))["cells"]
-    run([*kbuild, "verify", cell["path"]], project)
+    (cell,) = json.loads(run([*_KBUILD, "build", "--locked", "--json", f"--sm={options.sm}", *jobs], project))["cells"]
+    run([*_KBUILD, "verify", cell["path"]], project)
     imported = "needs a GPU"
     if not library.import_needs_gpu or host_gpus().visible:
         import_wheel(library, project, cell)
