@@ -1,0 +1,1 @@
+#define HOPPER_OFFSET 9000
