@@ -53,6 +53,13 @@ def test_init_says_what_it_found(hub):
     assert [cell.sm for cell in api.plan(hub).cells] == ["80", "90", "100"]
 
 
+@pytest.mark.parametrize(("line", "headers"), [("#include", ("libcurand-dev",)), ("// #include", ())])
+def test_init_adds_curand_if_a_kernel_includes_it(tmp_path, line, headers):
+    append(small(tmp_path) / "k.cu", f"{line} <curand_kernel.h>")
+    api.init(tmp_path)
+    assert load_project(tmp_path).recipe.build.headers == headers
+
+
 def test_init_finds_one_kernel_further_down_and_refuses_to_choose(tmp_path):
     small(tmp_path / "one/ops")
     api.init(tmp_path / "one")

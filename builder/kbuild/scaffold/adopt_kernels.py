@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from kbuild.scaffold.adopt import RecipeDraft
 from kbuild.scaffold.versions import Versions, as_given, newest_allowed
 
 _FIRST_TORCH_WITH_CXX20 = "2.14"
+_INCLUDES_CURAND = re.compile(rb'(?m)^[ \t]*#[ \t]*include[ \t]*[<"]curand')
 _IMPORTS_KERNELS = re.compile(rb"(?m)^[ \t]*(import|from) kernels\b")
 
 
@@ -60,7 +62,13 @@ class KernelsDraft(RecipeDraft):
             self.assumed.append("it has no stable-abi for CUDA, so each wheel requires exactly its torch")
         for name in build.cutlasses:
             self.assumed.append(f"{name} is CUTLASS {CUTLASS_TAGS[name]}, which the lock will pin (sources.{name})")
-        return '[build]\nbackend = "kernels"\n'
+        text = '[build]\nbackend = "kernels"\n'
+        # Hugging Face's builder has cuRAND's headers, which kbuild's toolchain gets only on request.
+        sources = [self._folder / name for kernel in build.kernel.values() for name in kernel.src]
+        if _any_holds(sources, _INCLUDES_CURAND):
+            self.assumed.append("it needs the headers of cuRAND (build.headers)")
+            text += 'headers = ["libcurand-dev"]\n'
+        return text
 
     def _variables(self) -> str:
         return ""  # A setup.py beside build.toml is not run.
@@ -68,9 +76,13 @@ class KernelsDraft(RecipeDraft):
     def _imported_by_tests(self, folder: Path) -> tuple[list[str], list[str]]:
         packages, unknown = super()._imported_by_tests(folder)
         # The tests often have a folder named kernels, which makes the library's name look like their own.
-        if any(_IMPORTS_KERNELS.search(path.read_bytes()) for path in folder.rglob("*.py") if path.is_file()):
+        if _any_holds(folder.rglob("*.py"), _IMPORTS_KERNELS):
             packages.append("kernels")
         return packages, [name for name in unknown if name != "kernels"]
+
+
+def _any_holds(paths: Iterable[Path], pattern: re.Pattern[bytes]) -> bool:
+    return any(pattern.search(path.read_bytes()) for path in paths if path.is_file())
 
 
 def _versions(build: BuildToml, python: str, given: str | None) -> Versions:
@@ -88,9 +100,9 @@ def _versions(build: BuildToml, python: str, given: str | None) -> Versions:
     else:
         versions = _newest_that_fits(build, python)
     # If no torch was found that fits, the recipe must still be one that kbuild accepts.
-    return replace(
-        versions, torch=_within(torch, versions.torch, 3), cuda=_within(build.general.cuda, versions.cuda, 2)
-    )
+    if not torch.admits(versions.torch):
+        versions = replace(versions, torch=_within(torch, versions.torch, 3), reason="is the nearest that it allows")
+    return replace(versions, cuda=_within(build.general.cuda, versions.cuda, 2))
 
 
 def _newest_that_fits(build: BuildToml, python: str) -> Versions:

@@ -15,6 +15,13 @@ function(_kbuild_add_kernel_library project_folder)
   target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-extended-lambda>")
   target_include_directories(_C PRIVATE "${project_folder}/csrc")
 
+  # build.toml has no key for libraries. The linker keeps only those that are used, and torch brings them at run time.
+  foreach(library IN ITEMS cublas cublasLt cufft curand cusolver cusparse nvrtc)
+    if(CUDA_${library}_LIBRARY)
+      target_link_libraries(_C PRIVATE "${CUDA_${library}_LIBRARY}")
+    endif()
+  endforeach()
+
   # The folder's name lets a source in another folder find "../torch-ext/registration.h" too.
   target_include_directories(_C PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/torch-ext")
   if(KBUILD_TORCH_TARGET)
