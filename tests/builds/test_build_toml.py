@@ -83,6 +83,21 @@ def test_the_wheel_holds_what_build_toml_describes(built):
     kbuild("verify", "--strict", cell["path"])
 
 
+def test_capabilities_become_the_architectures_that_a_store_knows(built, tmp_path):
+    project = copy_of(built, tmp_path)
+    replace(project / "build.toml", '"7.0", "8.0"', '"8.0+PTX"')
+    replace(
+        project / "build.toml", "[kernel.fill]", '[kernel.fill]\ncuda-capabilities = ["8.0", "9.0", "10.0f", "12.0"]'
+    )
+    replace(project / "csrc/ampere.cu", "!= 800", "!= 800 && __CUDA_ARCH__ < 1000")
+    commit_all(project)
+    (cell,) = kbuild("build", "--sm", "all", "--json", cwd=project).json["cells"]
+    assert manifest_of(cell)["gpu"] == {"sass": ["80", "89", "90a", "100f", "120f"], "ptx": []}
+    kbuild("publish", cell["path"], "--store", tmp_path / "store", "--untested", "no GPU")
+    machine = ["--sm", "90", "--torch", "2.11.0", "--cuda", "13.0"]
+    assert "fill_ops-3" in kbuild("select", "fill-ops", "--store", tmp_path / "store", *machine).stdout
+
+
 def test_kernels_loads_two_versions_and_the_wheel_in_one_process(built, torch_python, tmp_path):
     project = copy_of(built, tmp_path)
     replace(project / "hopper/include/offset.h", "9000", "7000")

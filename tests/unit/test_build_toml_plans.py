@@ -7,11 +7,11 @@ from packaging.metadata import Metadata
 
 import kbuild as api
 from kbuild.backends.choose import backend_of
-from kbuild.backends.kernels.capabilities import targets_of
+from kbuild.backends.kernels.capabilities import fitting_archs, targets_of
 from kbuild.backends.kernels.metadata import dist_info_files
 from kbuild.backends.kernels.units import plan_units, source_archs
 from kbuild.errors import UsageError
-from kbuild.model.build_toml import CudaKernel
+from kbuild.model.build_toml import Binding, BuildToml, CudaKernel, General
 from kbuild.planning.load import load_project
 from kbuild.recipe.build_toml import read_build_toml
 from releases import use_index
@@ -37,6 +37,10 @@ def small(folder, general="", torch="", kernel=""):
     append(folder / "k.cu", "")
     append(folder / "torch-ext/my_op/__init__.py", "")
     return folder
+
+
+def cuda_kernel(capabilities):
+    return CudaKernel(backend="cuda", src=("k.cu",), cuda_capabilities=tuple(capabilities.split()))
 
 
 def check(folder, sm="90"):
@@ -123,19 +127,39 @@ def test_a_torch_that_the_project_excludes_is_refused_before_anything_is_written
     [
         ("", "80 89", "80:80 89:89"),
         ("7.0 8.0 8.6 8.9 9.0 11.8", "80 89", "80:80 89:89"),
-        ("8.0 9.0", "80 89", "80:80"),
-        ("8.6", "80 89", "86:86"),
-        ("9.0", "90a", "90:90"),
+        ("8.0 9.0", "80 89", "80:80 80:89"),
+        ("8.6", "80 89", "86:89"),
+        ("9.0", "90a", "90:90a"),
         ("9.0 9.0a", "90a", "90a:90a"),
-        ("10.0a 10.3a", "100f 120f", "100a:100a 103a:103a"),
-        ("7.5+PTX 8.0+PTX", "90a", "80:90"),
+        ("10.0a", "100f", ""),
+        ("10.0f 12.0", "100a 103a 120f", "100f:100a 100f:103a 120:120f"),
+        ("7.5+PTX 8.0+PTX", "90a", "80:90a"),
+        ("8.0+PTX", "100f 120a", "100:100f 80:120a"),
         ("8.0", "90a", ""),
     ],
 )
 def test_which_capabilities_a_wheel_gets(capabilities, archs, expected):
-    kernel = CudaKernel(backend="cuda", src=("k.cu",), cuda_capabilities=tuple(capabilities.split()))
-    targets = targets_of(kernel, archs.split(), (), "13.0")
+    targets = targets_of(cuda_kernel(capabilities), archs.split(), (), "13.0")
     assert " ".join(f"{target.virtual}:{target.real}" for target in targets) == expected
+
+
+@pytest.mark.parametrize(
+    ("kernels", "archs", "expected"),
+    [
+        (["", "9.0a"], "80 89", "80 89"),
+        (["8.0", "8.6"], "80 89", "80 86 89"),
+        (["8.6"], "80 89", "86 89"),
+        (["10.0"], "100f 120f", "100f"),
+        (["10.0 12.0", "10.0a"], "100f 120f", "100a 103a 120f"),
+        (["9.0", "9.0a"], "90", "90a"),
+        (["9.0a"], "80 89", ""),
+    ],
+)
+def test_which_architectures_fit_the_kernels(kernels, archs, expected):
+    tables = {str(index): cuda_kernel(capabilities) for index, capabilities in enumerate(kernels)}
+    build = BuildToml(general=General(name="op"), torch=Binding(), kernel=tables)
+    assert fitting_archs(build, archs.split(), "13.0") == tuple(expected.split())
+    assert fitting_archs(build, expected.split(), "13.0") == tuple(expected.split())
 
 
 def test_each_source_gets_its_own_kernels_settings(hub):
@@ -153,8 +177,9 @@ def test_each_source_gets_its_own_kernels_settings(hub):
         "hopper/hopper.cu": ((), ("hopper/include",), "cutlass_3_8"),
         "csrc/ampere.cu": (("-DADA",), (), "cutlass_4_0"),
     }
-    both = ("80", "89")
-    assert source_archs(planned, job.cell) == {"csrc/fill.cu": both, "hopper/hopper.cu": (), "csrc/ampere.cu": both}
+    assert source_archs(planned, job.cell) == {"hopper/hopper.cu": ()}
+    (ampere,) = [unit for unit in planned if unit.source == "csrc/ampere.cu"]
+    assert [(target.virtual, target.real) for target in ampere.targets] == [("80", "80"), ("89", "89")]
 
 
 def test_a_wheel_is_named_only_for_gpus_that_a_kernel_runs_on(tmp_path):

@@ -96,6 +96,10 @@ class CudaKernel(Struct, frozen=True, kw_only=True, rename="kebab"):
     cuda_minver: _Version | None = None
 
     @property
+    def has_gpu_code(self) -> bool:
+        return any(name.endswith(".cu") for name in self.src)
+
+    @property
     def cutlass(self) -> str | None:
         return next((name for name in self.depends if name in CUTLASS_TAGS), None)
 

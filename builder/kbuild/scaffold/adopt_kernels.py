@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from kbuild.backends.kernels.backend import declared_by
-from kbuild.backends.kernels.capabilities import served_archs
+from kbuild.backends.kernels.capabilities import fitting_archs
 from kbuild.backends.kernels.metadata import torch_requirement
 from kbuild.errors import UsageError
 from kbuild.model.build_toml import CUTLASS_TAGS, Bounds, BuildToml
@@ -38,7 +38,7 @@ class KernelsDraft(RecipeDraft):
         build = self._read.build
         python = self._python()
         versions = _versions(build, python, self._given_torch)
-        families, narrowed = _families(build, versions)
+        families, changed = _families(build, versions)
         if not families:
             fix = "check each kernel's cuda-capabilities and cuda-minver"
             message = f"with CUDA {versions.cuda}, no kernel runs on a GPU of the families {', '.join(FAMILIES)}"
@@ -47,8 +47,8 @@ class KernelsDraft(RecipeDraft):
         self.assumed.append(f"it is built with CUDA {versions.cuda} and Python {python} for {listed} ([matrix])")
         self.assumed.append(f"it is built against torch {versions.torch}, which {versions.reason} (matrix.torch)")
         text = f'[matrix]\nsm = [{listed}]\ncuda = "{versions.cuda}"\ntorch = "{versions.torch}"\npython = "{python}"\n'
-        for name, archs in narrowed.items():
-            self.assumed.append(f"of the family {name}, its kernels run only on {', '.join(archs)} (families.{name})")
+        for name, archs in changed.items():
+            self.assumed.append(f"its capabilities call for {', '.join(archs)} in the family {name} (families.{name})")
             text += f"\n[families.{name}]\narchs = {json.dumps(archs)}\n"
         return text
 
@@ -130,13 +130,13 @@ def _within(bounds: Bounds, version: str, length: int) -> str:
 
 
 def _families(build: BuildToml, versions: Versions) -> tuple[list[str], dict[str, tuple[str, ...]]]:
-    """Return the families that the kernels run on, and the architectures of those that they cover only in part."""
+    """Return the families that the kernels run on, and the architectures of those that must differ from the usual."""
     recipe = Recipe(matrix=Matrix(sm=tuple(versions.families), cuda=(versions.cuda,), cpu=("x86_64",)))
     families = []
-    narrowed = {}
+    changed = {}
     for cell in plan_cells(recipe, Selection()) if versions.families else ():
-        if served := served_archs(build, cell.archs, cell.cuda):
+        if fitting := fitting_archs(build, cell.archs, cell.cuda):
             families.append(cell.sm)
-            if served != cell.archs:
-                narrowed[cell.sm] = served
-    return families, narrowed
+            if fitting != cell.archs:
+                changed[cell.sm] = fitting
+    return families, changed

@@ -1,11 +1,12 @@
 """Fills a recipe in from build.toml, and refuses what the two disagree on."""
 
+import json
 import posixpath
 from collections.abc import Iterator
 
 from msgspec import structs
 
-from kbuild.backends.kernels.capabilities import known_capabilities, served_archs
+from kbuild.backends.kernels.capabilities import fitting_archs, known_capabilities
 from kbuild.backends.kernels.units import COMPILED_SUFFIXES
 from kbuild.errors import UsageError
 from kbuild.formats.toml import Key, lookup
@@ -101,7 +102,7 @@ def _listed_sources(build: BuildToml, cuda: str) -> Iterator[tuple[Key, str]]:
 
 
 def _check_gpus(job: Job, read: BuildFile) -> None:
-    """A wheel must not be named for a GPU that none of the kernels runs on."""
+    """A wheel must not be named for a GPU that no kernel is for, nor lack a kernel that is for one of its GPUs."""
     cell = job.cell
     kernels = read.build.kernels_for(cell.cuda)
     for name, kernel in kernels.items():
@@ -114,10 +115,11 @@ def _check_gpus(job: Job, read: BuildFile) -> None:
         archs = sorted_archs(
             arch for arch in cell.archs if arch.rstrip("af") in own
         )  # The cell has this CUDA's suffix.
-        served = served_archs(read.build, archs, cell.cuda)
-        if served != archs:
-            listed = ", ".join(f'"{arch}"' for arch in served)
-            fix = f"set families.{family}.archs = [{listed}]" if served else f"remove {family} from matrix.sm"
-            some = "only some" if served else "none"
-            message = f"with CUDA {cell.cuda}, the kernels of build.toml run on {some} of the GPUs of family {family}"
+        fitting = fitting_archs(read.build, archs, cell.cuda)
+        if fitting != archs:
+            fix = f"remove {family} from matrix.sm"
+            message = f"with CUDA {cell.cuda}, no kernel of build.toml is for a GPU of the family {family}"
+            if fitting:
+                fix = f"set families.{family}.archs = {json.dumps(fitting)}"
+                message = f"the cuda-capabilities of build.toml do not fit the architectures of the family {family}"
             raise UsageError(message, where=job.project.recipe_path, fix=fix)

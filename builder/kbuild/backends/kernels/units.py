@@ -38,12 +38,9 @@ def plan_units(build: BuildToml, cell: Cell) -> list[Unit]:
 
 
 def source_archs(units: list[Unit], cell: Cell) -> dict[str, tuple[str, ...]]:
-    """The stamp's list of each CUDA source's architectures, by its name in its fatbin.
-
-    If one source has architectures of its own, all are listed, because the others may lack one that it has.
-    """
+    """The CUDA sources that lack some of the cell's architectures, by their names in their fatbins."""
     listed = {re.sub(r"[^A-Za-z0-9_./+-]", "_", unit.source): sass_of(unit.targets) for unit in units if unit.targets}
-    return listed if any(archs != cell.archs for archs in listed.values()) else {}
+    return {name: archs for name, archs in listed.items() if archs != cell.archs}
 
 
 def _unit(build: BuildToml, cell: Cell, source: str, kernels: list[CudaKernel]) -> Unit:
@@ -76,7 +73,8 @@ def _targets(kernels: list[CudaKernel], cell: Cell) -> tuple[Target, ...]:
     by_code: dict[str, Target] = {}
     for kernel in kernels:
         for target in targets_of(kernel, cell.archs, cell.ptx, cell.cuda):
-            by_code.setdefault(target.real or f"ptx{target.virtual}", target)
+            code = target.real or f"ptx{target.virtual}"
+            by_code[code] = max(by_code.get(code, target), target, key=lambda one: (numbers(one.virtual), one.virtual))
     if by_code:
         return tuple(by_code.values())
     # The binding links the file's host code even in a wheel for other GPUs, and nvcc must then emit at least PTX.
