@@ -83,7 +83,7 @@ def test_the_wheel_holds_what_build_toml_describes(built):
     kbuild("verify", "--strict", cell["path"])
 
 
-def test_capabilities_become_the_architectures_that_a_store_knows(built, tmp_path):
+def test_capabilities_become_the_architectures_that_a_store_knows(built, torch_python, tmp_path):
     project = copy_of(built, tmp_path)
     replace(project / "build.toml", '"7.0", "8.0"', '"8.0+PTX"')
     replace(
@@ -94,7 +94,7 @@ def test_capabilities_become_the_architectures_that_a_store_knows(built, tmp_pat
     (cell,) = kbuild("build", "--sm", "all", "--json", cwd=project).json["cells"]
     assert manifest_of(cell)["gpu"] == {"sass": ["80", "89", "90a", "100f", "120f"], "ptx": []}
     kbuild("publish", cell["path"], "--store", tmp_path / "store", "--untested", "no GPU")
-    machine = ["--sm", "90", "--torch", "2.11.0", "--cuda", "13.0"]
+    machine = ["--sm", "90", "--python", torch_python()]
     assert "fill_ops-3" in kbuild("select", "fill-ops", "--store", tmp_path / "store", *machine).stdout
 
 

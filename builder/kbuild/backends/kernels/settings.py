@@ -46,7 +46,7 @@ def resolved(file: RecipeFile, recipe: Recipe, build: BuildToml) -> Recipe:
 def _with_abi(file: RecipeFile, settings: Build, build: BuildToml) -> Build:
     """build.toml supplies the defaults of build.abi and build.torch_target."""
     target = build.torch.stable_abi
-    written = lookup(file.file.data, *file.table, "build")
+    written = lookup(file.file.data, *map(str, file.table), "build")
     if "abi" not in written:
         settings = structs.replace(settings, abi="stable" if target else "classic")
     if target and "torch_target" not in written:
