@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kbuild.commands.plan import plan
     from kbuild.commands.plan_pipeline import plan_pipeline
     from kbuild.commands.publish import publish
+    from kbuild.commands.record import record
     from kbuild.commands.release import release
     from kbuild.commands.reproduce import reproduce
     from kbuild.commands.select import select
@@ -50,9 +51,9 @@ if TYPE_CHECKING:
 __all__ = [
     "CannotCheckError", "FailedError", "KbuildError", "UsageError", "__version__", "benchmark", "build", "cache_usage",
     "compile", "develop", "diff", "doctor", "export", "fleet", "image", "init", "inspect", "install", "lock", "plan",
-    "plan_pipeline", "prune_cache", "publish", "release", "reproduce", "select", "shell", "sign", "store_check",
-    "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure", "store_rollback",
-    "store_sign", "store_yank", "test", "test_each", "verify", "why",
+    "plan_pipeline", "prune_cache", "publish", "record", "release", "reproduce", "select", "shell", "sign",
+    "store_check", "store_delete", "store_list", "store_promote", "store_prune", "store_record_failure",
+    "store_rollback", "store_sign", "store_yank", "test", "test_each", "verify", "why",
 ]  # fmt: skip
 _MODULE_OF = {"plan_pipeline": "plan_pipeline", "prune_cache": "cache"}
 

@@ -1,7 +1,7 @@
 """The interface of a backend."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -24,6 +24,7 @@ class Built:
     files: dict[str, Path]  # The files by their names in the wheel. The binaries are already stripped.
     dist_info: dict[str, bytes]  # METADATA and the other files of that folder, as the project wrote them.
     guarded_packages: tuple[str, ...]  # The folders that get the import guard.
+    first_imports: dict[str, str] = field(default_factory=dict)  # A module that each of these packages imports first.
     imports: tuple[str, ...]  # The modules that a test of the wheel must be able to import.
     source_archs: dict[str, tuple[str, ...]]  # The sources that were compiled for only some architectures.
     tool_versions: dict[str, str]

@@ -159,6 +159,16 @@ def shell(**request: Any) -> int:
         return kbuild.shell(**request, notify=display, on_ready=display.close)
 
 
+@group.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@options.recipe
+@options.reporting
+def record(as_json: bool, **request: Any) -> int:
+    """Run a program or its tests, and add the TileLang kernels that it uses to the list of specialisations."""
+    report = ui.progress.report(kbuild.record, request, ui.setup.show_record, as_json, quiet=True)
+    return outcome(failed=report.exit_code != 0)
+
+
 @group.command()
 @options.recipe
 @options.cuda

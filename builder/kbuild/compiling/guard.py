@@ -42,13 +42,13 @@ def _runs_on(sass: tuple[str, ...], ptx: tuple[str, ...]) -> list[Capability]:
     return [gpu for gpu in ALL_CAPABILITIES if loaded_on(gpu, sass, ptx)]
 
 
-def guarded_init(source: bytes, where: str) -> bytes:
-    """Make a package's `__init__.py` import the guard first, unless it imports the guard itself."""
+def guarded_init(source: bytes, where: str, module: str = MODULE) -> bytes:
+    """Make a package's `__init__.py` first import the guard, or another module of its own, unless it does already."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"the guard cannot be added: {error}", where=where, fix="correct the file") from None
-    if any(map(_imports_guard, statements)):
+    if any(_imports(statement, module) for statement in statements):
         return source
     lines = source.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
     # The import must follow the comments at the top, the docstring and any `from __future__`.
@@ -64,10 +64,10 @@ def guarded_init(source: bytes, where: str) -> bytes:
     head = b"".join(lines[:position])
     if head and not head.endswith(b"\n"):
         head += b"\n"
-    return head + f"from . import {MODULE}\n".encode() + b"".join(lines[position:])
+    return head + f"from . import {module}\n".encode() + b"".join(lines[position:])
 
 
-def _imports_guard(statement: ast.stmt) -> bool:
+def _imports(statement: ast.stmt, module: str) -> bool:
     if not isinstance(statement, ast.ImportFrom):
         return False
-    return statement.module == MODULE or any(alias.name == MODULE for alias in statement.names)
+    return statement.module == module or any(alias.name == module for alias in statement.names)

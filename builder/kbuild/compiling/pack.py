@@ -31,9 +31,7 @@ def pack(workspace: Workspace, built: Built, wheel: Path) -> None:
     files: dict[str, Content] = dict(built.files)
     for package in built.guarded_packages:
         files[f"{package}/{guard.MODULE}.py"] = guard.guard_module(job, sdk)
-        if job.recipe.wheel.guard:
-            init = f"{package}/__init__.py"
-            files[init] = guard.guarded_init(built.files[init].read_bytes(), init)
+    files |= _edited_inits(built)
     bundled = {name: sha256_file(built.files[name]) for name in sorted(built.files) if re.match(r"[^/]+\.libs/", name)}
     sources = used_sources(job, workspace.build_folder)
     header = f"Wheel-Version: 1.0\nGenerator: kbuild {__version__}\nRoot-Is-Purelib: false\nTag: {job.tag}\n"
@@ -47,6 +45,18 @@ def pack(workspace: Workspace, built: Built, wheel: Path) -> None:
     }
     dist_info = f"{job.stem}.dist-info"
     write_wheel(wheel, files | {f"{dist_info}/{name}": content for name, content in described.items()}, dist_info)
+
+
+def _edited_inits(built: Built) -> dict[str, bytes]:
+    """Each import goes above the earlier ones, so the guard, which is added last, runs first."""
+    imports = list(built.first_imports.items())
+    if built.job.recipe.wheel.guard:
+        imports += [(package, guard.MODULE) for package in built.guarded_packages]
+    edited: dict[str, bytes] = {}
+    for package, module in imports:
+        init = f"{package}/__init__.py"
+        edited[init] = guard.guarded_init(edited.get(init) or built.files[init].read_bytes(), init, module)
+    return edited
 
 
 def _link_to_nvidias_packages(workspace: Workspace, built: Built) -> list[Requirement]:

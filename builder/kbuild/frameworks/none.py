@@ -43,6 +43,8 @@ class NoFramework(Framework):
     supplies_cuda = False
 
     def check_recipe(self, file: RecipeFile, recipe: Recipe) -> None:
+        if recipe.tilelang.specialisations:
+            raise file.error(("matrix", "torch"), "TileLang itself needs torch", _NAME_A_TORCH)
         if recipe.tilelang.kernels:
             raise file.error(("matrix", "torch"), "TileLang kernels are built as torch operators", _NAME_A_TORCH)
 

@@ -12,7 +12,26 @@ from kbuild.model.cells import Cell, known_families
 from kbuild.model.forms import form
 from kbuild.model.recipe import ArgumentSet, Recipe
 
-TILELANG_VERSION = "0.1.15"  # The version is exact, because lowering without a GPU uses TileLang's internals.
+
+class Version(Struct, frozen=True, kw_only=True):
+    """What sets one version of TileLang apart from the others."""
+
+    ffi: str = ""  # The versions of apache-tvm-ffi that it works with, if its own requirement allows others.
+    own_modules: tuple[str, ...] = ()  # Packages import these modules, which later versions removed.
+
+
+# Each version is exact, because lowering without a GPU uses TileLang's internals.
+VERSIONS = {
+    "0.1.11": Version(ffi="==0.1.10", own_modules=("tilelang.utils.target",)),
+    "0.1.15": Version(),
+    "0.1.16": Version(),
+}
+
+
+def requirements_of(version: str) -> tuple[str, ...]:
+    ffi = VERSIONS[version].ffi
+    return (f"tilelang=={version}", f"apache-tvm-ffi{ffi}") if ffi else (f"tilelang=={version}",)
+
 
 # An expression is a number, the name of a parameter or symbol, or a list [operator, operand...].
 Expr = Any
@@ -79,12 +98,49 @@ class Lowered(Struct, frozen=True, kw_only=True):
     clashing: tuple[Name, ...]  # TileLang's headers define these functions in every file.
 
 
+class Listed(Struct, frozen=True, kw_only=True):
+    """One call of a factory in a package's list of specialisations."""
+
+    key: str  # The wheel recognises the call by this.
+    text: str
+    name: str
+    file: str  # The factory's file in the wheel.
+    package: Annotated[str, form(r"\w+(/\w+)*", "a package's folder")]  # The outermost one that holds that file.
+    eager: bool
+    sizes: tuple[tuple[str, str, int, int], ...]  # Each is a tensor, "shape" or "stride", an axis, and its fixed value.
+    digest: Annotated[str, form(r"[0-9a-f]{64}", "a sha256")]
+
+
+class LoweredCall(Struct, frozen=True, kw_only=True):
+    """All that TileLang's JIT makes of a call, apart from the compilers' output."""
+
+    label: Annotated[str, form(r"[0-9a-f]+", "hexadecimal digits")]  # The names of its kernels hold this.
+    source: str
+    flags: tuple[str, ...]
+    host_source: str  # This C function checks the arguments and launches the kernels.
+    host_includes: tuple[str, ...]
+    module_header: str  # In hexadecimal, the table of kernels that TVM keeps before the GPU code.
+    signature: str  # The prim_func without its body, in TVM's JSON.
+    outputs: tuple[int, ...]
+    shared_memory: int
+    uses_sm_count: bool
+
+
+class Recorded(Struct, frozen=True, kw_only=True):
+    """A call that `kbuild record` saw. It has either a line for the list, or the reason why it has none."""
+
+    module: str
+    name: str
+    imports: tuple[str, ...] = ()
+    line: str = ""
+    problem: str = ""
+
+
 def plan_tasks(recipe: Recipe, cell: Cell) -> Iterator[Task]:
-    known = known_families(recipe)
     for arch, (name, kernel) in itertools.product(cell.archs, sorted(recipe.tilelang.kernels.items())):
         gpu = capability_of(arch)
-        families = [family for family in cell.families if gpu in map(capability_of, known[family].archs)]
-        sm_count, shared_memory = _device_facts(recipe, gpu, families)
+        families = _families_with(recipe, cell, gpu)
+        sm_count, shared_memory = device_facts(recipe, cell, arch)
         facts = {"{sm_count}": sm_count, "{shared_memory}": shared_memory}
         for index, given in enumerate(kernel.sets or [ArgumentSet()]):
             is_listed = set(families) & set(given.families) or gpu in map(capability_of, given.sm)
@@ -102,10 +158,16 @@ def plan_tasks(recipe: Recipe, cell: Cell) -> Iterator[Task]:
                 )
 
 
-def _device_facts(recipe: Recipe, gpu: gpus.Capability, families: list[str]) -> tuple[int, int]:
+def _families_with(recipe: Recipe, cell: Cell, gpu: gpus.Capability) -> list[str]:
+    known = known_families(recipe)
+    return [family for family in cell.families if gpu in map(capability_of, known[family].archs)]
+
+
+def device_facts(recipe: Recipe, cell: Cell, arch: str) -> tuple[int, int]:
     """The recipe's facts for the architecture override those for its family, which override kbuild's own."""
+    gpu = capability_of(arch)
     sm_count, shared_memory = gpus.device_facts(gpu)
-    for name in (*families, f"{gpu[0]}{gpu[1]}"):
+    for name in (*_families_with(recipe, cell, gpu), f"{gpu[0]}{gpu[1]}"):
         if given := recipe.tilelang.devices.get(name):
             sm_count = given.sm_count or sm_count
             shared_memory = given.shared_memory or shared_memory

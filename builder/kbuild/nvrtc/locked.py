@@ -12,7 +12,7 @@ from kbuild.model.arch import capability_of
 from kbuild.model.events import Listener
 from kbuild.model.forms import PathLike
 from kbuild.model.sandbox import PREFIX
-from kbuild.model.tilelang import TILELANG_VERSION, Lowered, Task, plan_tasks
+from kbuild.model.tilelang import Lowered, Task, plan_tasks
 from kbuild.nvrtc.compiler import Unit
 from kbuild.nvrtc.work import CompileOptions, Work
 from kbuild.planning.jobs import plan_jobs, runner_for
@@ -69,6 +69,6 @@ def _work_for(workspace: Workspace, task: Task, lowered: Lowered) -> Work:
     for guest, host in workspace.tools.sites.items():  # NVRTC runs outside the sandbox.
         includes = [flag.replace(f"-I{guest}/", f"-I{host}/") for flag in includes]
     options = ("-std=c++20", "-default-device", "-w", *includes, *filter(_KNOWN_TO_NVRTC.match, lowered.flags))
-    unit = Unit(name=str(path), source=source, options=options, headers=TILELANG_VERSION)
+    unit = Unit(name=str(path), source=source, options=options, headers=workspace.job.recipe.tilelang.version)
     shared_memory = {name: entry.shared_memory for name, entry in lowered.entries.items()}
     return Work(name=task.call, stem=stem, arch=task.arch, unit=unit, shared_memory=shared_memory)

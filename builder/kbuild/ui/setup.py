@@ -15,6 +15,7 @@ from kbuild.ui.findings import STYLES
 if TYPE_CHECKING:
     from kbuild.commands.lock import LockReport
     from kbuild.commands.plan import Plan
+    from kbuild.commands.record import RecordReport
     from kbuild.compiling.image import ImageReport
     from kbuild.diagnosing.doctor import DoctorReport
     from kbuild.scaffold.write import InitReport
@@ -50,6 +51,15 @@ def show_lock(console: Console, report: "LockReport") -> None:
             line(console, ("source ", "green"), text)
     status = "wrote " if report.changed else "up to date "
     line(console, (status, "green"), f"{report.file}: {report.packages} packages")
+
+
+def show_record(console: Console, report: "RecordReport") -> None:
+    for factory, reason in report.left_out.items():
+        line(console, ("left out ", "yellow"), f"{factory}: {reason}")
+    status = "wrote " if report.added else "up to date "
+    line(console, (status, "green"), f"{report.file}: {len(report.added)} of the run's {report.calls} calls were new")
+    if report.exit_code:
+        line(console, ("failed ", "red"), f"the command exited with {report.exit_code}, so calls may be missing")
 
 
 def show_plan(console: Console, report: "Plan") -> None:

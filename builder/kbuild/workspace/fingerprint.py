@@ -27,6 +27,7 @@ _CANNOT_CHANGE_A_WHEEL = (
     *("compiling/discovery.py", "compiling/timeline.py", "workspace/steps/advice.py"),
     *("binary/cubin.py", "model/kernels.py", "model/changes.py", "wheel/kernels.py", "wheel/origin.py"),
     *("model/benchmark.py", "shipped/launch_observer.py"),
+    *("backends/tilelang/recording.py", "shipped/tilelang/record.py"),
     # These decide the recipe, the cell and the lock, which are in the key themselves.
     *("planning/", "model/recipe.py", "formats/toml.py", "recipe/find.py", "recipe/resolve.py", "recipe/lockfile.py"),
     # These only explain a failure.

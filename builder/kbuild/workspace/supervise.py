@@ -48,6 +48,10 @@ class Compiled:
     commands: list[Compile]  # These are in the order of their objects' names, however many jobs there were.
     diagnostics: list[Diagnostic]  # These name the sources as they are named in a container.
 
+    def followed_by(self, later: "Compiled") -> "Compiled":
+        files = sorted([*self.files, *later.files], key=lambda file: -file.seconds)
+        return Compiled(files, self.commands + later.commands, self.diagnostics + later.diagnostics)
+
 
 def run_build(
     workspace: Workspace, start: Callable[[int], list[str]], explain: Callable[[BuildFailure], KbuildError]

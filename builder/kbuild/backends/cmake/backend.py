@@ -10,11 +10,12 @@ from kbuild.backends.base import Backend, Built, tool_versions
 from kbuild.backends.causes import explained_failure
 from kbuild.backends.cmake.configure import configure
 from kbuild.backends.cmake.metadata import dist_info_files, metadata_files, read_project_table
-from kbuild.backends.tilelang.generate import check_factories, check_kernels, generate
+from kbuild.backends.tilelang.generate import generate
+from kbuild.backends.tilelang.settings import check_factories, check_table
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.cells import import_name
 from kbuild.model.recipe import Recipe
-from kbuild.model.tilelang import TILELANG_VERSION
+from kbuild.model.tilelang import requirements_of
 from kbuild.recipe.find import RecipeFile
 from kbuild.recipe.project import BuildSystem, Declared
 from kbuild.recipe.resolve import folder_in_project
@@ -30,7 +31,7 @@ class CMake(Backend):
     own_keys = (("project", "packages"), ("tilelang", "kernels"))
 
     def resolve(self, file: RecipeFile, recipe: Recipe, folder: Path) -> Recipe:
-        check_kernels(file, recipe)
+        check_table(file, recipe)
         key = ("project", "packages")
         packages = [folder_in_project(file, (*key, index), path) for index, path in enumerate(recipe.project.packages)]
         packages = packages or [_default_package(folder)]
@@ -52,7 +53,7 @@ class CMake(Backend):
         )
 
     def python_requires(self, recipe: Recipe) -> tuple[str, ...]:
-        return (f"tilelang=={TILELANG_VERSION}",) if recipe.tilelang.kernels else ()
+        return requirements_of(recipe.tilelang.version) if recipe.tilelang.kernels else ()
 
     def check(self, job: Job) -> None:
         check_factories(job)

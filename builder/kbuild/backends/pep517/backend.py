@@ -9,8 +9,11 @@ from packaging.requirements import Requirement
 
 from kbuild.backends.base import Backend, Built, tool_versions
 from kbuild.backends.pep517 import causes, contents, environment, libraries
+from kbuild.backends.tilelang.package import add_kernels
+from kbuild.backends.tilelang.settings import check_package, check_table
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.recipe import Recipe
+from kbuild.model.tilelang import requirements_of
 from kbuild.model.wheel_facts import WheelFacts
 from kbuild.recipe.declared import BUILD_FILES, read_declared, valid_requirements
 from kbuild.recipe.find import RecipeFile
@@ -28,12 +31,13 @@ from kbuild.workspace.workspace import Workspace
 
 class Pep517(Backend):
     project_files = BUILD_FILES
-    own_keys = (("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"))
+    own_keys = (("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"), ("tilelang", "specialisations"))
     writes_to_sources = True
     chooses_tags = True
     allows_jit = True
 
     def resolve(self, file: RecipeFile, recipe: Recipe, folder: Path) -> Recipe:
+        check_table(file, recipe)
         is_given = recipe.project.version or recipe.build.env.keys() & VERSION_VARIABLES
         if is_given or not read_declared(folder).version_from_git:
             return recipe
@@ -43,11 +47,14 @@ class Pep517(Backend):
         return read_declared(folder)
 
     def python_requires(self, recipe: Recipe) -> tuple[str, ...]:
+        tilelang = requirements_of(recipe.tilelang.version) if recipe.tilelang.specialisations else ()
         # auditwheel bundles outside libraries. Older setup.py files import wheel without requiring it.
-        return ("auditwheel>=6.4,<7", "wheel")
+        return ("auditwheel>=6.4,<7", "wheel", *tilelang)
 
     def check(self, job: Job) -> None:
         environment.source_targets(job)
+        if job.recipe.tilelang.specialisations:
+            check_package(job)
 
     def prepare(self, workspace: Workspace) -> Workspace:
         workspace = environment.set_up(workspace, provide_python(workspace))
@@ -84,6 +91,7 @@ class Pep517(Backend):
         workspace.progress("starting the project's build")
         explain = functools.partial(self._explain, workspace)
         python = provide_python(workspace)
+        without_wrappers = workspace
         workspace = environment.set_up(workspace, python)
         driver = ship_hook_caller(workspace, "driver.py")
 
@@ -95,10 +103,17 @@ class Pep517(Backend):
         for note in workspace.read_table("notes.txt"):
             workspace.warn(note)
 
-        workspace.progress("packing")
         tags = contents.unpack(workspace)
+        job = contents.identify(workspace.job, staged_files(workspace), tags)
+        first_imports = {}
+        if job.recipe.tilelang.specialisations:
+            added = add_kernels(without_wrappers, python, job)
+            job = added.job
+            first_imports = added.first_imports
+            compiled = compiled.followed_by(added.compiled)
+
+        workspace.progress("packing")
         staged = staged_files(workspace)
-        job = contents.identify(workspace.job, staged, tags)
         plan = libraries.plan(workspace, job, python)
         symbols = strip_binaries(workspace, [*staged.values(), *plan.built_outside])
         libraries.apply(workspace, python, plan)
@@ -112,6 +127,7 @@ class Pep517(Backend):
             files=files,
             dist_info=dist_info,
             guarded_packages=guarded,
+            first_imports=first_imports,
             imports=import_names(job.project.name, files, binaries),
             source_archs={name: targets.sass for name, targets in environment.source_targets(job).items()},
             tool_versions=tool_versions(workspace, "tools.txt"),

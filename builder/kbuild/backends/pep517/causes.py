@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.utils import canonicalize_name
+
 from kbuild.backends.causes import Cause, cmake_error, explained_failure
 from kbuild.errors import FailedError, KbuildError
 from kbuild.model.findings import some
@@ -83,6 +85,8 @@ def check_gpu_code(workspace: Workspace, wheel: WheelFacts) -> None:
     has_kernels = any(not fatbin.empty for library in wheel.libraries for fatbin in library.fatbins)
     if not has_kernels and not any(library.unreadable for library in wheel.libraries):
         fix = 'if it compiles its kernels at run time, set build.gpu_code = "jit". If not, turn on its switch for CUDA'
+        if any(canonicalize_name(wanted.name) == "tilelang" for wanted in job.project.declared.dependencies):
+            fix = f"to compile its TileLang kernels, name a list of them in tilelang.specialisations. Otherwise, {fix}"
         for table, names in cuda_switches(job.project.folder).items():
             if unset := [name for name in names if name not in getattr(job.recipe.build, table)]:
                 fix += f". It reads {some(unset, 6)}, which build.{table} can set"

@@ -1,1 +1,1 @@
-"""Compiles TileLang kernels ahead of time, into sources for the cmake backend."""
+"""Compiles TileLang kernels ahead of time, as operators for the cmake backend or into a pep517 package."""

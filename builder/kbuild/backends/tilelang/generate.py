@@ -1,4 +1,4 @@
-"""Checks a recipe's TileLang kernels, and generates the sources that `kbuild_add_extension(... TILELANG)` compiles."""
+"""Generates the sources that `kbuild_add_extension(... TILELANG)` compiles."""
 
 import re
 from pathlib import PurePosixPath
@@ -7,43 +7,9 @@ from kbuild.backends.tilelang.binding import binding_lines, fakes_lines
 from kbuild.backends.tilelang.launcher import MACRO, launcher_lines
 from kbuild.backends.tilelang.lowering import lower
 from kbuild.backends.tilelang.operators import Specialisation, group_operators
-from kbuild.errors import FailedError, UsageError, suggestion
-from kbuild.model.cells import known_families
-from kbuild.model.recipe import ArgumentSet, Recipe
+from kbuild.errors import FailedError
 from kbuild.model.tilelang import plan_tasks
-from kbuild.recipe.find import RecipeFile
-from kbuild.workspace.job import Job
 from kbuild.workspace.workspace import Workspace
-
-
-def check_kernels(file: RecipeFile, recipe: Recipe) -> None:
-    """Refuse a `[tilelang]` table that names an unknown family, or a selector that some set lacks."""
-    known = known_families(recipe)
-    for name in recipe.tilelang.devices:
-        if name not in known and not name.isdigit():
-            raise file.error(("tilelang", "devices", name), f"there is no family '{name}'", suggestion(name, known))
-    for name, kernel in recipe.tilelang.kernels.items():
-        key = ("tilelang", "kernels", name)
-        for index, argument_set in enumerate(kernel.sets):
-            for family in argument_set.families:
-                if family not in known:
-                    where = (*key, "sets", index, "families")
-                    raise file.error(where, f"there is no family '{family}'", suggestion(family, known))
-        arguments = [kernel.args | argument_set.args for argument_set in kernel.sets or [ArgumentSet()]]
-        for selector in kernel.select:
-            kinds = {type(given.get(selector)) for given in arguments}
-            if len(kinds) > 1 or not kinds <= {bool, int, float, str}:
-                message = f"every set must give {selector}, and as the same kind of single value"
-                raise file.error((*key, "select"), message, "add it to the args of each set")
-
-
-def check_factories(job: Job) -> None:
-    for name, kernel in job.recipe.tilelang.kernels.items():
-        file = kernel.factory.rpartition(":")[0]
-        if file.endswith(".py") and job.project.prefix + file.removeprefix("./") not in job.sources.files:
-            where = f"{job.project.recipe_path}: tilelang.kernels.{name}.factory"
-            fix = "give its path from the project's folder, and list it in project.include"
-            raise UsageError(f"the build does not see {file}", where=where, fix=fix)
 
 
 def generate(workspace: Workspace) -> None:

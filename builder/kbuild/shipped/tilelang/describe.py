@@ -13,6 +13,8 @@ from typing import Any
 import tilelang
 from tilelang import tvm
 
+from .forks import Unsupported
+
 tir = tvm.tirx
 
 _OPERATORS = {
@@ -25,10 +27,6 @@ _TENSOR_MAPS = {"__tvm_tensormap_create_tiled": "tiled", "__tvm_tensormap_create
 # The binding chooses the device itself, and the L2 policy is a hint that would outlast the call.
 _IGNORED_CALLS = re.compile(r"__tvm_(set_device|error_\w+|cuda_stream_\w+_access_policy_window)")
 _WRITE_MASK = 2
-
-
-class Unsupported(Exception):
-    """The kernel does something that a generated operator cannot do."""
 
 
 def kind(node: Any) -> str:

@@ -1,48 +1,23 @@
-"""Lowers the TileLang kernels of the request.json beside it to CUDA, with no GPU: `lower.py PROCESSES`."""
+"""Lowers the kernels that a recipe names to CUDA, with no GPU, so that they can become torch operators."""
 
+import functools
 import importlib
-import json
 import os
 import shlex
 import sys
-import traceback
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import tilelang
 import torch
-from describe import Unsupported, describe
 from tilelang import tvm
-from tilelang.carver.arch.driver import cuda_driver
+
+from .describe import describe
+from .device import fake_device
+from .forks import Forks, Unsupported, Work, watch_reads
 
 Task = dict[str, Any]
-_RESERVED_SHARED_MEMORY = 1024  # The driver keeps this many bytes for each block.
-
-
-def fake_device(task: Task) -> None:
-    """A factory may ask torch or TileLang's driver module about the GPU. Both then give the recipe's facts."""
-    major, minor = divmod(int(task["arch"].rstrip("af")), 10)
-    per_multiprocessor = task["shared_memory"] + _RESERVED_SHARED_MEMORY
-    device = SimpleNamespace(
-        name=f"NVIDIA sm_{major}{minor}",
-        major=major,
-        minor=minor,
-        multi_processor_count=task["sm_count"],
-        shared_memory_per_block=48 << 10,
-        shared_memory_per_block_optin=task["shared_memory"],
-        shared_memory_per_multiprocessor=per_multiprocessor,
-        warp_size=32,
-    )
-    # The keys are values of cudaDeviceAttr. The first two are the most threads and registers in a block.
-    attributes = {1: 1024, 12: 65536, 16: task["sm_count"], 81: per_multiprocessor, 97: task["shared_memory"]}
-    torch.cuda.get_device_properties = lambda *_, **__: device
-    torch.cuda.get_device_capability = lambda *_, **__: (major, minor)
-    torch.cuda.get_device_name = lambda *_, **__: device.name
-    torch.cuda.current_device = lambda: 0
-    for module in (cuda_driver, tilelang.carver.arch.driver):
-        module.get_device_attribute = lambda attr, device_id=0: attributes.get(attr, 0)
-        module.get_cuda_device_properties = torch.cuda.get_device_properties
 
 
 def import_factory(reference: str, sources: Path) -> Any:
@@ -75,16 +50,31 @@ def convert_argument(value: Any) -> Any:
     return value
 
 
-def lower(task: Task, sources: Path) -> dict[str, Any]:
+def target_of(task: Task) -> Any:
+    return tvm.target.Target({"kind": "cuda", "arch": f"sm_{task['arch']}"})
+
+
+def trace(task: Task, sources: Path) -> tuple[Any, Any]:
+    """Return the factory, and the prim_func that it gives for the task's arguments."""
     fake_device(task)
-    with tvm.target.Target({"kind": "cuda", "arch": f"sm_{task['arch']}"}) as target:
+    with target_of(task):
         function = factory = import_factory(task["factory"], sources)
         factory = getattr(factory, "jit_impl", factory)  # This skips @autotune, because the set is the configuration.
         if not isinstance(factory, tvm.tirx.PrimFunc):
             args = {name: convert_argument(value) for name, value in task["args"].items()}
             function = getattr(factory, "get_tir", factory)(**args)
-        if not isinstance(function, tvm.tirx.PrimFunc):
-            raise Unsupported(f"the factory returns {type(function).__name__}, not a prim_func")
+    if not isinstance(function, tvm.tirx.PrimFunc):
+        raise Unsupported(f"the factory returns {type(function).__name__}, not a prim_func")
+    return factory, function
+
+
+def try_factory(task: Task, sources: Path) -> None:
+    trace(task, sources)
+
+
+def lower(task: Task, sources: Path) -> dict[str, Any]:
+    factory, function = trace(task, sources)
+    with target_of(task) as target:
         attrs = dict(function.attrs)
         given = {**dict(attrs.get("tilelang_pass_configs", {})), **(getattr(factory, "pass_configs", None) or {})}
         configs = {getattr(key, "value", key): value for key, value in given.items()}
@@ -104,40 +94,16 @@ def lower(task: Task, sources: Path) -> dict[str, Any]:
 
 
 def answer(task: Task, sources: Path) -> dict[str, Any]:
-    """Return the lowered kernel with the project's files that it read, or else why it could not be lowered."""
-    opened: set[str] = set()
-    sys.addaudithook(lambda event, args: opened.add(str(args[0])) if event == "open" else None)
-    try:
-        lowered = lower(task, sources)
-    except Unsupported as error:
-        return {"error": str(error)}
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = traceback.format_list([frame for frame in frames if frame.filename.startswith(f"{sources}/")])
-        return {"output": "".join(lines + traceback.format_exception_only(error))}
-    read = [os.path.relpath(path, sources) for path in opened if Path(path).absolute().is_relative_to(sources)]
+    """Return the lowered kernel, with the project's files that were read for it."""
+    opened = watch_reads()
+    lowered = lower(task, sources)
+    read = [os.path.relpath(path, sources) for path in opened if path.is_relative_to(sources)]
     return {"lowered": lowered, "read": sorted(read)}
 
 
-def main() -> None:
-    request = json.loads(Path(__file__).with_name("request.json").read_text())
-    if tilelang.__version__.partition("+")[0] != request["version"]:
-        sys.exit(f"kbuild lowers with tilelang {request['version']}, and this is {tilelang.__version__}")
-    os.chdir(request["sources"])
-    processes = int(sys.argv[1])
-    # Each task gets a forked process, so that its result depends on no other task, and a crash ends only that task.
-    for index, task in enumerate(request["tasks"]):
-        if index >= processes:
-            os.wait()
-        if os.fork() == 0:
-            try:
-                result = json.dumps(answer(task, Path(request["sources"])))
-                Path(request["results"], f"{index}.json").write_text(result)
-            finally:
-                os._exit(0)
-    for _ in request["tasks"][:processes]:
-        os.wait()
-
-
-if __name__ == "__main__":
-    main()
+def main(request: dict[str, Any], forks: Forks) -> None:
+    sources = Path(request["sources"])
+    tasks = list(enumerate(request["tasks"]))
+    # Calling a factory takes a small part of the time of lowering it, and shows most mistakes.
+    forks.run([Work(f"traced{index}", index, functools.partial(try_factory, task, sources)) for index, task in tasks])
+    forks.run([Work(str(index), index, functools.partial(answer, task, sources)) for index, task in tasks], report=True)
