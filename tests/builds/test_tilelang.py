@@ -77,9 +77,9 @@ def relowered(lowered, monkeypatch):
     names = []
     run = lowering._run
 
-    def record(workspace, tasks):
+    def record(workspace, tasks, keep):
         names.extend(task.kernel for task in tasks)
-        return run(workspace, tasks)
+        return run(workspace, tasks, keep)
 
     monkeypatch.setattr(lowering, "_run", record)
     return names
@@ -136,25 +136,31 @@ def lacks_a_module(): import absent
 """
 
 
-def test_with_no_cache_a_mistake_in_a_factory_is_shown_at_its_line(copy, lowered):
-    """One start of TileLang serves the other kinds of failure too."""
+def test_a_mistake_in_the_last_factory_is_shown_at_its_line_before_anything_is_lowered(copy, lowered):
     replace(copy / "kernels/product.py", "THREADS * vector", "THREADS * vectr")
-    append(copy / "kernels/product.py", MISTAKES)
-    mistaken = lowered["product", 0, "90a"][0]
-    names = ("no_function", "crashes", "lacks_a_module")
-    others = [structs.replace(mistaken, factory=f"kernels/product.py:{name}", args={}) for name in names]
-    tasks = [mistaken, *others, lowered["halves", 0, "90a"][0]]
+    tasks = [lowered["halves", 0, "90a"][0], lowered["product", 0, "90a"][0]]
     with workspace_of(copy, use_cache=False) as workspace:
         with pytest.raises(FailedError, match=r"product\(vector=8\) cannot be lowered for sm_90a") as raised:
             lowering.lower(workspace, tasks)
-        answers = [lowering._read_answer(workspace.build_folder / f"lowered/{index}.json", "") for index in range(5)]
-        errors = [lowering._failure(workspace, task, answer) for task, answer in zip(others, answers[1:4], strict=True)]
+        assert not (workspace.build_folder / "lowered/0.json").exists()
     assert f'{copy}/kernels/product.py", line 11' in raised.value.output
     assert "vectr" in raised.value.output
-    assert "the factory returns int" in errors[0].message
-    assert "TileLang crashed" in errors[1].output
-    assert "build.requires" in errors[2].fix
-    assert answers[4].lowered == lowered["halves", 0, "90a"][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "said"),
+    [
+        ("no_function", "message", "the factory returns int"),
+        ("crashes", "output", "TileLang crashed"),
+        ("lacks_a_module", "fix", "build.requires"),
+    ],
+)
+def test_other_mistakes_in_a_factory(copy, lowered, name, part, said):
+    append(copy / "kernels/product.py", MISTAKES)
+    task = structs.replace(lowered["product", 0, "90a"][0], factory=f"kernels/product.py:{name}", args={})
+    with workspace_of(copy) as workspace, pytest.raises(FailedError) as raised:
+        lowering.lower(workspace, [task])
+    assert said in getattr(raised.value, part)
 
 
 def test_too_much_shared_memory_fails_for_that_gpu_alone(copy, lowered):

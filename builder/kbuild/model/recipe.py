@@ -234,7 +234,9 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 class TileLang(Struct, frozen=True, kw_only=True):
-    version: Annotated[Text, _doc("The [version of TileLang](tilelang.md#choose-the-version) to build with.")] = "0.1.15"
+    version: Annotated[Text, _doc("The [version of TileLang](tilelang.md#choose-the-version) to build with.")] = (
+        "0.1.15"
+    )
     specialisations: Annotated[
         Text | None, _doc("For pep517, a Python file that calls each factory to compile, relative to the project.")
     ] = None

@@ -29,7 +29,8 @@ VERSIONS = {
 
 
 def requirements_of(version: str) -> tuple[str, ...]:
-    ffi = VERSIONS[version].ffi
+    """A version that is not in the table is refused later, with its place in the recipe."""
+    ffi = VERSIONS.get(version, Version()).ffi
     return (f"tilelang=={version}", f"apache-tvm-ffi{ffi}") if ffi else (f"tilelang=={version}",)
 
 

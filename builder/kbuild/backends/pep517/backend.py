@@ -31,7 +31,12 @@ from kbuild.workspace.workspace import Workspace
 
 class Pep517(Backend):
     project_files = BUILD_FILES
-    own_keys = (("build", "config_settings"), ("build", "source_sm"), ("wheel", "external"), ("tilelang", "specialisations"))
+    own_keys = (
+        ("build", "config_settings"),
+        ("build", "source_sm"),
+        ("wheel", "external"),
+        ("tilelang", "specialisations"),
+    )
     writes_to_sources = True
     chooses_tags = True
     allows_jit = True

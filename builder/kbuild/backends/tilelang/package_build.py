@@ -86,7 +86,10 @@ def _nvcc_options(workspace: Workspace, kernel: PackageKernel) -> list[str]:
         if capability_of(ptx) == capability_of(arch):
             targets.append(f"-gencode=arch=compute_{ptx},code=compute_{ptx}")
     name = re.sub(r"[^A-Za-z0-9_./+-]", "_", kernel.listed.file)
-    unit = [f"--pre-include={workspace.path(paths.TOOLS)}/unit.h", f"-DKBUILD_UNIT=kbuild_{digest_of(kernel.stem)[:32]}"]
+    unit = [
+        f"--pre-include={workspace.path(paths.TOOLS)}/unit.h",
+        f"-DKBUILD_UNIT=kbuild_{digest_of(kernel.stem)[:32]}",
+    ]
     return ["-O3", "-w", *targets, *kernel.lowered.flags, f"-Xfatbin=--ident={name}", *unit]
 
 

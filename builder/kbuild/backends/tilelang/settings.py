@@ -44,9 +44,9 @@ def _check_version(file: RecipeFile, recipe: Recipe) -> None:
     if version not in VERSIONS:
         message = f"kbuild cannot build with tilelang {version}, because it depends on each version's internals"
         raise file.error(("tilelang", "version"), message, f"use one of: {', '.join(VERSIONS)}")
-    if recipe.tilelang.kernels or recipe.tilelang.specialisations:
-        if conflict := _conflict(valid_requirements(recipe.build.requires), version):
-            raise file.error(("build", "requires"), *conflict)
+    is_used = recipe.tilelang.kernels or recipe.tilelang.specialisations
+    if is_used and (conflict := _conflict(valid_requirements(recipe.build.requires), version)):
+        raise file.error(("build", "requires"), *conflict)
 
 
 def _check_list(file: RecipeFile, recipe: Recipe) -> None:

@@ -128,6 +128,8 @@ def main(script: str, processes: str) -> None:
     request = json.loads(Path(__file__).with_name("request.json").read_text())
     if tilelang.__version__.partition("+")[0] != request["version"]:
         sys.exit(f"the recipe's tilelang.version is {request['version']}, and this is {tilelang.__version__}")
+    # TVM catches an exception of its own here. The first one in a process takes a second, which each fork would repeat.
+    tilelang.tvm.ffi.Map({}).get("absent")
     os.chdir(request["sources"])
     forks = Forks(Path(request["results"]), int(processes), request["own_folders"])
     importlib.import_module(f".{script}", __package__).main(request, forks)

@@ -80,7 +80,9 @@ def check_listable(call: Call, stage: Path) -> None:
         _ = call.key
     except Indescribable as error:
         fix = "pass numbers, strings, None, dtypes, enums, and tuples or dataclasses of those"
-        raise Unsupported(f"{call.name} is called with arguments that cannot be recognised later: {error}", fix) from None
+        raise Unsupported(
+            f"{call.name} is called with arguments that cannot be recognised later: {error}", fix
+        ) from None
 
 
 def fixed_sizes(listed: Listed) -> list[tuple[str, str, int, int | None]]:
@@ -169,7 +171,9 @@ class Lowering:
 
 def signature_of(function: Any) -> str:
     """Return the prim_func without its body, which is slow to load and is not needed for a launch."""
-    empty = tvm.tirx.PrimFunc(function.params, tvm.tirx.Evaluate(0), function.ret_type, function.buffer_map, function.attrs)
+    empty = tvm.tirx.PrimFunc(
+        function.params, tvm.tirx.Evaluate(0), function.ret_type, function.buffer_map, function.attrs
+    )
     return str(tvm.ir.save_json(empty))
 
 
