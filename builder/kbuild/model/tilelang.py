@@ -18,11 +18,12 @@ class Version(Struct, frozen=True, kw_only=True):
 
     ffi: str = ""  # The versions of apache-tvm-ffi that it works with, if its own requirement allows others.
     own_modules: tuple[str, ...] = ()  # Packages import these modules, which later versions removed.
+    checks_assumptions: bool = True  # Whether its host code checks each T.assume, so that kbuild finds them there.
 
 
 # Each version is exact, because lowering without a GPU uses TileLang's internals.
 VERSIONS = {
-    "0.1.11": Version(ffi="==0.1.10", own_modules=("tilelang.utils.target",)),
+    "0.1.11": Version(ffi="==0.1.10", own_modules=("tilelang.utils.target",), checks_assumptions=False),
     "0.1.15": Version(),
     "0.1.16": Version(),
 }

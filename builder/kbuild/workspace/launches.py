@@ -55,7 +55,8 @@ class Launches:
     def serve(self, launcher: Launcher) -> None:
         command = with_profile(launcher.greeting(), self._context.profile)
         self.just_failed = ""
-        compilation = Compilation(self._context, command, value_after(command.argv, "-c"))
+        source = value_after(command.argv, "-c") or value_after(command.argv, "-fatbin")
+        compilation = Compilation(self._context, command, source)
         self._active.append(compilation)
         try:
             code, messages = self._compile(compilation, launcher)

@@ -187,7 +187,7 @@ def first_failure(result: Finished, just_failed: str) -> tuple[str, str]:
     """The source that did not compile, and what the compiler said about it."""
     if failures := _real_failures(result):
         failure = failures[0]
-        named = re.search(r""" -c (?!-)(?:["']([^"']+)["']|(\S+))""", failure[1])
+        named = re.search(r""" -(?:c|fatbin) (?!-)(?:["']([^"']+)["']|(\S+))""", failure[1])
         source = (named[1] or named[2]) if named else ""
         text = failure[2]
     elif just_failed:  # The project does not build with Ninja.

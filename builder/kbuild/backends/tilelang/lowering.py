@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kbuild.backends.tilelang.sandbox import Script, ScriptFailed, explain, read_result, run_script
 from kbuild.errors import FailedError
-from kbuild.model.tilelang import Lowered, Task
+from kbuild.model.tilelang import VERSIONS, Lowered, Task
 from kbuild.system.files import write_atomic
 from kbuild.workspace.fingerprint import digest_of, this_kbuild
 from kbuild.workspace.venv import provide_python
@@ -57,7 +57,9 @@ def _run(workspace: Workspace, tasks: list[Task], keep: Callable[[int, _Answer],
             raise _unsupported(tasks[int(name)], f"its names must be ASCII ({error})") from None
 
     status = f"lowering {', '.join(sorted({task.kernel for task in tasks}))}"
-    script = Script(name="lower", request={"tasks": tasks}, status=status, most_processes=len(tasks))
+    version = VERSIONS[workspace.job.recipe.tilelang.version]
+    request = {"tasks": tasks, "checks_assumptions": version.checks_assumptions}
+    script = Script(name="lower", request=request, status=status, most_processes=len(tasks))
     try:
         run_script(workspace, provide_python(workspace), script, take)
     except ScriptFailed as failed:

@@ -1,5 +1,6 @@
 """Compiles a package's lowered kernels. Each gives a fatbin with its GPU code, and a library that launches it."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from kbuild.errors import FailedError, KbuildError
 from kbuild.model import sandbox as paths
 from kbuild.model.arch import capability_of
 from kbuild.system.files import remove_tree
+from kbuild.wheel.writer import EPOCH
 from kbuild.workspace.fingerprint import digest_of
 from kbuild.workspace.helpers import LAUNCHER
 from kbuild.workspace.postlink import BUILD_ID_MARK
@@ -33,6 +35,7 @@ def compile_into_stage(workspace: Workspace, kernels: Sequence[PackageKernel], f
         _check_flags(kernel)
         workspace.put_tool(f"{_SOURCES}/{kernel.stem}.cu", kernel.lowered.source.encode())
         workspace.put_tool(f"{_SOURCES}/{kernel.stem}.c", kernel.lowered.host_source.encode())
+        os.utime(workspace.folder / "tools" / _SOURCES / f"{kernel.stem}.cu", (EPOCH, EPOCH))  # Line tables hold it.
         for output, inputs, argv in _commands(workspace, kernel):
             lines += _edge(output, inputs, argv)
     workspace.put_tool(f"{_SOURCES}/build.ninja", "".join(f"{line}\n" for line in lines).encode())
@@ -64,11 +67,9 @@ def _commands(workspace: Workspace, kernel: PackageKernel) -> Iterator[tuple[str
     source = f"{tools}/{_SOURCES}/{stem}"
     target = f"{stage_path(workspace)}/{kernel.package}/{MODULE}/{stem}"
     nvcc = workspace.tools.host_cuda.nvcc if workspace.tools.host_cuda else tool("nvcc")
-    # Only an object's compile is split into steps, which the cache and a cluster share. So the fatbin is cut from one.
-    device = [*launcher, nvcc, *_nvcc_options(workspace, kernel), "-o", f"{stem}.cu.o", "-c", f"{source}.cu"]
-    yield f"{stem}.cu.o", "", device
-    cut = [tool("objcopy"), "--output-target=binary", "--only-section=.nv_fatbin", f"{stem}.cu.o", f"{target}.fatbin"]
-    yield f"{stem}.fatbin", f"{stem}.cu.o folders", cut
+    # An object would also need nvcc's pass for the host, which takes longer than the one for the GPU.
+    device = [*launcher, nvcc, *_nvcc_options(workspace, kernel), "-o", f"{target}.fatbin", "-fatbin", f"{source}.cu"]
+    yield f"{stem}.fatbin", "folders", device
     includes = [f"-I{folder}" for folder in kernel.lowered.host_includes]
     host = [*launcher, tool("c++"), "-O2", "-fPIC", "-w", *includes, "-o", f"{stem}.c.o", "-c", f"{source}.c"]
     yield f"{stem}.c.o", "", host
@@ -81,6 +82,7 @@ def _commands(workspace: Workspace, kernel: PackageKernel) -> Iterator[tuple[str
 def _nvcc_options(workspace: Workspace, kernel: PackageKernel) -> list[str]:
     """TileLang's own options, with those that make the output reproducible and name the factory's file in it."""
     arch = kernel.arch
+    flags = kernel.lowered.flags
     targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     for ptx in workspace.job.cell.ptx:
         if capability_of(ptx) == capability_of(arch):
@@ -90,7 +92,9 @@ def _nvcc_options(workspace: Workspace, kernel: PackageKernel) -> list[str]:
         f"--pre-include={workspace.path(paths.TOOLS)}/unit.h",
         f"-DKBUILD_UNIT=kbuild_{digest_of(kernel.stem)[:32]}",
     ]
-    return ["-O3", "-w", *targets, *kernel.lowered.flags, f"-Xfatbin=--ident={name}", *unit]
+    # Code for a debugger names nvcc's temporary files, which hold its process id unless they are kept.
+    keep = ["--keep"] if workspace.job.cell.profile == "debug" or {"-G", "--device-debug"} & set(flags) else []
+    return ["-O3", "-w", *targets, *flags, f"-Xfatbin=--ident={name}", *unit, *keep]
 
 
 def _check_flags(kernel: PackageKernel) -> None:

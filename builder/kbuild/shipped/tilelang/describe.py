@@ -4,6 +4,7 @@ The result has the form of `kbuild.model.tilelang.Lowered`. kbuild does not use 
 every kernel start before the previous one has ended, and drops the loops and conditions around a launch.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -54,6 +55,9 @@ class HostReader:
     def unknowns(self, node: Any) -> dict[str, Any]:
         return {var.name: var for var in find_nodes(node, "Var") if var.name not in self.names}
 
+    def bind(self, statement: Any) -> None:
+        self._bound[statement.var] = statement.value
+
     def expr(self, node: Any) -> Any:
         if isinstance(node, int | float):
             return node
@@ -84,7 +88,7 @@ class HostReader:
                 for statement in node.seq:
                     yield from self.steps(statement)
             case "Bind":
-                self._bound[node.var] = node.value
+                self.bind(node)
             case "AssertStmt" if "Assume: " in str(node.message_parts):
                 self.assumptions.append(self.expr(node.condition))
             case "Evaluate" if kind(node.value) == "Call" and node.value.op.name == "tirx.tvm_call_packed":
@@ -116,6 +120,23 @@ class HostReader:
             yield ["launch", function, values[:count], dict(zip(sizes, values[count:], strict=True))]
         elif not _IGNORED_CALLS.fullmatch(function):
             raise Unsupported(f"its host code calls {function}")
+
+
+def written_assumptions(node: Any, reader: HostReader) -> Iterator[Any]:
+    """Yield each T.assume of the program as it was written that always applies, and that the host can compute."""
+    match kind(node):
+        case "SeqStmt":
+            for statement in node.seq:
+                yield from written_assumptions(statement, reader)
+        case "Evaluate" if kind(node.value) == "Call" and node.value.op.name == "tirx.assume":
+            with contextlib.suppress(Unsupported):  # It is about a thread, or about the values in a tensor.
+                yield reader.expr(node.value.args[0])
+        case "Bind":
+            reader.bind(node)
+        case "SBlockRealize":
+            yield from written_assumptions(node.block.body, reader)
+        case "AttrStmt":
+            yield from written_assumptions(node.body, reader)
 
 
 def written_tensors(function: Any, kernels: dict[str, Any]) -> set[str]:
@@ -181,7 +202,7 @@ def describe_entry(kernel: Any) -> dict[str, Any]:
     }
 
 
-def describe(function: Any, artifact: Any, output_positions: list[int]) -> dict[str, Any]:
+def describe(function: Any, artifact: Any, output_positions: list[int], *, checks_assumptions: bool) -> dict[str, Any]:
     kernels = dict(sorted((var.name_hint, kernel) for var, kernel in artifact.device_mod.functions.items()))
     source = str(artifact.kernel_source)
     params = [function.buffer_map.get(param, param) for param in function.params]
@@ -215,6 +236,8 @@ def describe(function: Any, artifact: Any, output_positions: list[int]) -> dict[
                 "written": param.data.name in written,
                 "output": param.name in outputs,
             }
+    if not checks_assumptions:
+        reader.assumptions += written_assumptions(function.body, reader)
     (host,) = artifact.host_mod.functions.values()
     templates = tilelang.env.TILELANG_TEMPLATE_PATH
     debug_header = Path(templates, "tl_templates/cuda/debug.h").read_text()

@@ -90,7 +90,8 @@ def lower(task: Task, sources: Path) -> dict[str, Any]:
         flags += shlex.split(listed if isinstance(listed, str) else " ".join(map(str, listed)))
     if (level := configs.get("tl.ptxas_register_usage_level")) is not None:
         flags.append(f"--ptxas-options=--register-usage-level={int(level)}")
-    return {**describe(function, artifact, positions), "flags": flags}
+    described = describe(function, artifact, positions, checks_assumptions=task["checks_assumptions"])
+    return {**described, "flags": flags}
 
 
 def answer(task: Task, sources: Path) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def answer(task: Task, sources: Path) -> dict[str, Any]:
 
 def main(request: dict[str, Any], forks: Forks) -> None:
     sources = Path(request["sources"])
-    tasks = list(enumerate(request["tasks"]))
+    tasks = list(enumerate(task | {"checks_assumptions": request["checks_assumptions"]} for task in request["tasks"]))
     # Calling a factory takes a small part of the time of lowering it, and shows most mistakes.
     forks.run([Work(f"traced{index}", index, functools.partial(try_factory, task, sources)) for index, task in tasks])
     forks.run([Work(str(index), index, functools.partial(answer, task, sources)) for index, task in tasks], report=True)

@@ -19,6 +19,7 @@ from tilelang import tvm
 from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.contrib import nvcc
 from tilelang.jit import JITImpl
+from tvm_ffi.serialization import to_json_graph_str
 
 from .calls import Call, Indescribable, function_of, is_autotuned
 from .describe import describe_entry
@@ -174,7 +175,7 @@ def signature_of(function: Any) -> str:
     empty = tvm.tirx.PrimFunc(
         function.params, tvm.tirx.Evaluate(0), function.ret_type, function.buffer_map, function.attrs
     )
-    return str(tvm.ir.save_json(empty))
+    return str(to_json_graph_str(empty))
 
 
 def module_header(host: Any) -> bytes:

@@ -20,12 +20,15 @@ from tilelang import tvm
 from tilelang.engine.lower import extrac_params
 from tilelang.jit import JITImpl
 from tilelang.jit.adapter.base import CachedTextSource
+from tvm_ffi.serialization import from_json_graph_str
 
 from .calls import Call, Indescribable, function_of
 
 _FOLDER = Path(__file__).parent
 _PACKAGE = __name__.rpartition(".")[0]
 _INDEX = json.loads((_FOLDER / "index.json").read_text())
+# A process's first target takes some milliseconds to make, which a first call should not wait for.
+_TARGETS = {arch: tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"}) for arch in _INDEX["archs"]}
 _VARIABLE = "KBUILD_TILELANG_JIT"
 _MOST_REMEMBERED = 4096  # In the eager style, each shape of a tensor and each value of a scalar gives another key.
 _warned: set[str] = set()
@@ -89,14 +92,14 @@ def _has_sizes(call: Call, entry: dict[str, Any]) -> bool:
 def _load(stem: str, arch: str) -> Any:
     """Put a kernel together as TileLang does when it finds one in its own cache."""
     described = json.loads((_FOLDER / f"{stem}.json").read_text())
-    function = tvm.ir.load_json(described["signature"])
+    function = from_json_graph_str(described["signature"])
     kernel = tilelang.JITKernel.from_database(
         func=function,
         host_kernel_source=CachedTextSource(text=""),
         device_kernel_source=CachedTextSource(text=described["source"]),
         kernel_lib_path=str(_FOLDER / f"{stem}.so"),
         params=extrac_params(function),
-        target=tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"}),
+        target=_TARGETS[arch],
         target_host=None,
         out_idx=described["outputs"],
         execution_backend="tvm_ffi",
