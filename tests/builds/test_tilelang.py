@@ -171,6 +171,21 @@ def test_too_much_shared_memory_fails_for_that_gpu_alone(copy, lowered):
         group_operators(recipe, [(lowered["gemm_bias", 1, "120f"][0], large)])
 
 
+@pytest.mark.network
+@pytest.mark.parametrize("version", ["0.1.11", "0.1.16"])
+def test_other_versions_give_the_same_checks_and_launches(copy, lowered, version):
+    """0.1.11 leaves each T.assume out of its host code, where kbuild finds them in the later versions."""
+    append(copy / "kbuild.toml", f'[tilelang]\nversion = "{version}"')
+    api.lock(copy)
+    expected = [lowered[name, 0, "90a"] for name in ("product", "accumulate")]
+    with workspace_of(copy) as workspace:
+        results = lowering.lower(workspace, [task for task, _ in expected])
+    for (_, result), (_, wanted) in zip(results, expected, strict=True):
+        assert wanted.assumptions
+        for part in ("params", "symbols", "assumptions", "entries", "steps"):
+            assert getattr(result, part) == getattr(wanted, part)
+
+
 def test_sets_that_a_call_cannot_tell_apart_are_refused(copy, lowered):
     replace(copy / "kbuild.toml", 'select = "mode"', "")
     with pytest.raises(UsageError, match=r"(?s)the second would never run.*`select`"):
