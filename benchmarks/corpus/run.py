@@ -27,7 +27,6 @@ from kbuild.model.sandbox import PREFIX
 from kbuild.recipe.lockfile import read_lock
 from kbuild.system import cache
 
-_OURS = ("kbuild.toml", "kbuild.lock")
 _INDEX = Index("x86_64", "13.0")
 
 
@@ -85,7 +84,7 @@ def check(name: str, library: Library, options: argparse.Namespace) -> str:
     if not sources.exists():
         fetch(library, sources)
     project = sources / library.folder
-    for file in _OURS:
+    for file in [path.name for path in (options.corpus / name).glob("*.*")]:
         shutil.copy(options.corpus / name / file, project)
     kbuild = [sys.executable, "-m", "kbuild"]
     jobs = [f"--jobs={options.jobs}"] if options.jobs else []
