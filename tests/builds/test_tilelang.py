@@ -177,7 +177,7 @@ def test_other_versions_give_the_same_checks_and_launches(copy, lowered, version
     """0.1.11 leaves each T.assume out of its host code, where kbuild finds them in the later versions."""
     append(copy / "kbuild.toml", f'[tilelang]\nversion = "{version}"')
     api.lock(copy)
-    expected = [lowered[name, 0, "90a"] for name in ("product", "accumulate")]
+    expected = [lowered[name, 0, "90a"] for name in ("product", "halves")]
     with workspace_of(copy) as workspace:
         results = lowering.lower(workspace, [task for task, _ in expected])
     for (_, result), (_, wanted) in zip(results, expected, strict=True):

@@ -43,6 +43,8 @@ def value_text(value: Any, name_of: Namer = full_name) -> str:
             return f"{name_of('tilelang.language', 'dtype')}({str(value)!r})"
         case torch.dtype():
             return name_of("torch", str(value).removeprefix("torch."))
+        case torch.device():
+            return f"{name_of('torch', 'device')}({str(value)!r})"
         case None | bool() | str() | bytes():
             return repr(value)
         case numbers.Integral():
@@ -119,7 +121,11 @@ class Call:
         """A factory that is defined inside a function also depends on the variables that it takes from there."""
         function = function_of(self.factory)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        captured = arguments_text((), {name: cell.cell_contents for name, cell in cells})
+        try:
+            values = {name: cell.cell_contents for name, cell in cells}
+        except ValueError:
+            raise Indescribable("it uses a variable of the enclosing function that has no value yet") from None
+        captured = arguments_text((), values)
         name = full_name(self.module, self.name) + (f"[{captured}]" if captured else "")
         return f"{name}({arguments_text(self.positional, self.named)})"
 

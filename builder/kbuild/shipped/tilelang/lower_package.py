@@ -86,14 +86,17 @@ def check_listable(call: Call, stage: Path) -> None:
         ) from None
 
 
-def fixed_sizes(listed: Listed) -> list[tuple[str, str, int, int | None]]:
+def fixed_sizes(listed: Listed) -> list[tuple[str, str, int, int]]:
     """In the eager style, each T.const takes its value from a size or stride of a tensor."""
     function = listed.call.factory.func
     key, _, _ = function._parse_phase1_key(*listed.args, **listed.kwargs)
     sizes = []
     for operand, kind, axis, name in (function.p1_cache[key].matcher or {}).values():
         if name not in listed.call.named:
-            sizes.append((operand, kind, axis, listed.call.measure(operand, kind, axis)))
+            size = listed.call.measure(operand, kind, axis)
+            if size is None:
+                raise Unsupported(f"{operand} is not a torch tensor", 'pass torch.empty(SHAPE, device="meta")')
+            sizes.append((operand, kind, axis, size))
     return sorted(sizes)
 
 

@@ -81,7 +81,8 @@ def observe(factory_class: Any, method: str) -> None:
 def is_new(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """TileLang's own key tells which sizes of a tensor are compiled into the kernel."""
     seen = factory.__dict__.setdefault("_kbuild_recorded", set())
-    key = repr(factory.func.parse_args(*args, **{name: kwargs[name] for name in kwargs if name != "__tune_params"})[0])
+    named = {name: value for name, value in kwargs.items() if name != "__tune_params"}
+    key = repr(factory.func.parse_args(*args, **named | kwargs.get("__tune_params", {}))[0])
     if key in seen:
         return False
     seen.add(key)

@@ -22,7 +22,7 @@ from tilelang.jit import JITImpl
 from tilelang.jit.adapter.base import CachedTextSource
 from tvm_ffi.serialization import from_json_graph_str
 
-from .calls import Call, Indescribable, function_of
+from .calls import Call, Indescribable, function_of, is_autotuned
 
 _FOLDER = Path(__file__).parent
 _PACKAGE = __name__.rpartition(".")[0]
@@ -63,6 +63,8 @@ def _current_gpu() -> tuple[str | None, int | None]:
 
 def _find(call: Call) -> dict[str, Any]:
     """Return the index's entry for a call."""
+    if is_autotuned(call.factory):
+        raise _NotBuilt(f"{call.module}.{call.name}", "it is autotuned")
     try:
         text = call.text
         entries = _INDEX["kernels"].get(call.key, [])
