@@ -30,7 +30,6 @@ from kbuild.model.sandbox import PREFIX
 from kbuild.recipe.lockfile import read_lock
 from kbuild.system import cache
 
-_OURS = ("kbuild.toml", "kbuild.lock")
 _INDEX = Index("x86_64", "13.0")
 _KBUILD = (sys.executable, "-m", "kbuild")
 _LOAD_EXPORT = "import kernels, pathlib; kernels.get_local_kernel(pathlib.Path('exported'))"
@@ -111,7 +110,7 @@ def check(name: str, library: Library, options: argparse.Namespace) -> str:
     if not sources.exists():
         fetch(library, sources)
     project = sources / library.folder
-    for file in _OURS:
+    for file in [path.name for path in (options.corpus / name).glob("*.*")]:
         shutil.copy(options.corpus / name / file, project)
     jobs = [f"--jobs={options.jobs}"] if options.jobs else []
     (cell,) = json.loads(run([*_KBUILD, "build", "--locked", "--json", f"--sm={options.sm}", *jobs], project))["cells"]

@@ -22,7 +22,7 @@ from kbuild.system import cache
 from kbuild.system.files import remove_tree
 from kbuild.system.process import Command, run
 
-_LAYOUT = 5  # Raise this when the arrangement changes, so that the toolchains in users' caches are made again.
+_LAYOUT = 6  # Raise this when the arrangement changes, so that the toolchains in users' caches are made again.
 _RUNTIMES = ("libstdc++", "libgcc_s", "libgomp", "libcudart")
 _NOT_IMPORTED = r"/python3\.\d+/(test|idlelib|lib2to3|tkinter|turtledemo|site-packages)/"
 _ROOT_FOLDERS = ("usr/bin", "usr/lib64", "usr/local", "etc", "dev", "proc", "sys", "run", "var/tmp")

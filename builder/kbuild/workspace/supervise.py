@@ -48,6 +48,10 @@ class Compiled:
     commands: list[Compile]  # These are in the order of their objects' names, however many jobs there were.
     diagnostics: list[Diagnostic]  # These name the sources as they are named in a container.
 
+    def followed_by(self, later: "Compiled") -> "Compiled":
+        files = sorted([*self.files, *later.files], key=lambda file: -file.seconds)
+        return Compiled(files, self.commands + later.commands, self.diagnostics + later.diagnostics)
+
 
 def run_build(
     workspace: Workspace, start: Callable[[int], list[str]], explain: Callable[[BuildFailure], KbuildError]
@@ -179,7 +183,7 @@ def first_failure(result: Finished, just_failed: str) -> tuple[str, str]:
     """The source that did not compile, and what the compiler said about it."""
     if failures := _real_failures(result):
         failure = failures[0]
-        named = re.search(r""" -c (?!-)(?:["']([^"']+)["']|(\S+))""", failure[1])
+        named = re.search(r""" -(?:c|fatbin) (?!-)(?:["']([^"']+)["']|(\S+))""", failure[1])
         source = (named[1] or named[2]) if named else ""
         text = failure[2]
     elif just_failed:  # The project does not build with Ninja.
