@@ -101,7 +101,7 @@ def _compile_standard_library(root: Path) -> None:
     prefix = root / PREFIX[1:]
     for library in prefix.glob("lib/python3.??/os.py"):
         # An image resets the files' times, and has them at another path than this folder's.
-        options = ["--invalidation-mode=unchecked-hash", "-s", root, "-p", "/", "-j0", "-fq", "-x", _NOT_IMPORTED]
+        options = ["--invalidation-mode=unchecked-hash", f"-s{root}", "-p/", "-j0", "-fq", "-x", _NOT_IMPORTED]
         python = prefix / "bin" / library.parent.name
         run(Command([python, "-BS", "-m", "compileall", *options, library.parent], {"PYTHONHASHSEED": "0"}, root))
 

@@ -34,7 +34,7 @@ def add_kernels(workspace: Workspace, python: Python, job: Job) -> Added:
     check_package(job)
     kernels = [kernel for arch in job.cell.archs for kernel in lower_list(workspace, python, arch)]
     packages = sorted({kernel.package for kernel in kernels})
-    files = {}
+    files: dict[str, bytes] = {}
     for package in packages:
         own = [kernel for kernel in kernels if kernel.package == package]
         files |= {f"{package}/{MODULE}/{name}": text for name, text in _module_files(job, own).items()}

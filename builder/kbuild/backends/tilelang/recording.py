@@ -89,7 +89,7 @@ def _calls_in(text: bytes, path: Path) -> set[tuple[str, str]]:
         statements = ast.parse(text).body
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"the list is not valid Python: {error}", where=path, fix="correct the file") from None
-    modules = {}
+    modules: dict[str, str] = {}
     found = set()
     for statement in statements:
         match statement:
