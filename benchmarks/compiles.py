@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from builds import KBUILD, ROOT, edit, empty_cache, timed
+from kbuild.model.recipe import TileLang
 from kbuild.system.cache import cache_root
 
 
@@ -46,7 +47,10 @@ def main() -> None:
         compare("rmsnorm.cu", scratch / "rmsnorm.cu", [ROOT / "csrc"], [], rounds)
         command = [KBUILD, "compile", "gemm_bias", "--sm=90", "--emit=source"]
         timed(command, scratch / "tilelang", {})
-        tilelang = next(cache_root().glob("environments/*/tilelang"))
+        # The cache may hold several versions, and generated code compiles only with the headers of its own.
+        tilelang = (
+            next(cache_root().glob(f"environments/*/tilelang-{TileLang().version}.dist-info")).parent / "tilelang"
+        )
         folders = [tilelang / "src", tilelang / "3rdparty/cutlass/include"]
         compare("TileLang GEMM", next(scratch.glob("tilelang/*.cu")), folders, ["-std=c++20", "-w"], rounds)
         factory = scratch / "tilelang/kernels/gemm.py"
