@@ -109,9 +109,9 @@ def main() -> int:
     # The tests are copied away from the sources, so that they can import only the installed package.
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(options.sdist / "tests", Path(scratch, "tests"))
-        os.environ |= {"KBUILD_TILELANG_JIT": "forbid", "TILELANG_CACHE_DIR": f"{scratch}/cache"}
+        os.environ["KBUILD_TILELANG_JIT"] = "forbid"
         if not compares:
-            os.environ["CUDA_HOME"] = f"{scratch}/no-nvcc"
+            os.environ |= {"CUDA_HOME": f"{scratch}/no-nvcc", "TILELANG_CACHE_DIR": f"{scratch}/cache"}
         observer = Observer(compares)
         os.chdir(scratch)
         code = pytest.main(["-q", "-m", "not benchmark", *(f"tests/{family}" for family in options.families)])

@@ -55,7 +55,7 @@ EXPERTS = 32
 EPS = 1e-6
 
 # Transpose
-for rows, columns, dtype in itertools.product((0, 64), (0, 64), (T.bfloat16, T.float8_e4m3fn)):
+for rows, columns, dtype in itertools.product((0, 64), (0, 64), (T.bfloat16, T.float8_e4m3fn, T.float32)):
     get_batched_transpose_kernel(rows, columns, dtype)
 
 # Engram
