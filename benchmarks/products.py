@@ -156,13 +156,25 @@ def grouped_candidates(experts: int, mean_rows: int, n: int, k: int) -> Candidat
     return candidates
 
 
-def measure(name: str, shape: tuple[int, ...], candidates: Candidates) -> tuple[float, float]:
-    """Print a row of the table, and return our time and the fastest peer's time over ours."""
+def measure(name: str, shape: tuple[int, ...], candidates: Candidates) -> float:
+    """Print a row of the table, and return the fastest peer's time over ours."""
     times = cold_microseconds(candidates, rounds=15)
     our_time = times.pop("ours")
     peer_time = min(times.values())
     print(f"{name:10}{label(shape):>28}{our_time:9.1f}{peer_time:9.1f}{peer_time / our_time:7.2f}", flush=True)
-    return our_time, peer_time / our_time
+    return peer_time / our_time
+
+
+def relative_times(calls: dict[int, Workload]) -> dict[int, float]:
+    """Return the time for each number of rows, as a multiple of the first.
+
+    Each takes turns with the next, because the GPU's clock depends on what it ran just before.
+    """
+    times = {min(calls): 1.0}
+    for fewer, more in itertools.pairwise(calls):
+        pair = cold_microseconds({"fewer": calls[fewer], "more": calls[more]}, rounds=15)
+        times[more] = times[fewer] * pair["more"] / pair["fewer"]
+    return times
 
 
 def label(shape: tuple[int, ...]) -> str:
@@ -174,9 +186,12 @@ def compare_plain(mode: str, weights: list[tuple[int, int]], all_rows: tuple[int
     slowdowns = {}
     for n, k in weights:
         operand = weight(mode, n, k)
-        times = {}
+        our_calls = {}
         for m in all_rows:
-            times[m], ratios[label((m, n, k))] = measure(mode, (m, n, k), plain_candidates(mode, m, *operand))
+            candidates = plain_candidates(mode, m, *operand)
+            ratios[label((m, n, k))] = measure(mode, (m, n, k), candidates)
+            our_calls[m] = candidates["ours"]
+        times = relative_times(our_calls)
         for fewer, more in itertools.combinations(all_rows, 2):
             slowdowns[f"{label((fewer, n, k))} against {more} rows"] = times[fewer] / times[more]
     yield summarize(f"{mode}, {title}", ratios)
@@ -188,7 +203,7 @@ def compare(name: str) -> Iterator[str]:
     """Measure one operator, and yield the lines of its summary."""
     if name in ("batched", "grouped"):
         shapes, make = (BATCHED, batched_candidates) if name == "batched" else (GROUPED, grouped_candidates)
-        yield summarize(name, {label(shape): measure(name, shape, make(*shape))[1] for shape in shapes})
+        yield summarize(name, {label(shape): measure(name, shape, make(*shape)) for shape in shapes})
         return
     yield from compare_plain(name, list(itertools.chain(*WEIGHTS.values())), ROWS, "the grid")
     yield from compare_plain(name, list(UNSEEN_WEIGHTS), UNSEEN_ROWS, "unseen shapes")

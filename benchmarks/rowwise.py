@@ -4,6 +4,8 @@ Usage, with the wheel and tf-kernel installed: python benchmarks/rowwise.py
 """
 
 import itertools
+import statistics
+from collections.abc import Callable
 from functools import partial
 
 import kbuild_kernels as kernels
@@ -18,6 +20,7 @@ HIDDEN_SIZES = (7168, 8192, 3584, 3072, 5120, 1536)
 INTERMEDIATE_SIZES = (2048, 18432, 28672, 18944, 12288, 13824)
 ROWS = (1, 16, 64, 256, 1000, 4608, 8192)
 TRAINING_ROWS = (1000, 4608, 8192)
+PLACEMENTS = 7
 
 
 def randn(*shape: int) -> Tensor:
@@ -46,6 +49,16 @@ def gated_backward(name: str, rows: int, columns: int) -> tuple[Workload, Worklo
     return partial(op, randn(rows, columns), randn(rows, 2 * columns)), copy_of(5, rows, columns)
 
 
+def measure(make: Callable[[], tuple[Workload, Workload]]) -> dict[str, float]:
+    """Return the median times over several sets of tensors.
+
+    Where a small tensor lies in memory changes a call's time by about 0.2 us, which is 3% of the shortest calls.
+    """
+    placements = [dict(zip(("ours", "peer"), make(), strict=True)) for _ in range(PLACEMENTS)]
+    runs = [cold_microseconds(workloads) for workloads in placements]
+    return {name: statistics.median(times[name] for times in runs) for name in runs[0]}
+
+
 def main() -> None:
     cases = {
         "silu_and_mul": (silu_and_mul, ROWS, INTERMEDIATE_SIZES),
@@ -59,8 +72,7 @@ def main() -> None:
     for name, (make, all_rows, all_columns) in cases.items():
         ratios = {}
         for rows, columns in itertools.product(all_rows, all_columns):
-            ours, peer = make(rows, columns)
-            times = cold_microseconds({"ours": ours, "peer": peer})
+            times = measure(partial(make, rows, columns))
             shape = f"{rows} x {columns}"
             ratios[shape] = times["peer"] / times["ours"]
             print(f"{name:28}{shape:>14}{times['ours']:9.1f}{times['peer']:9.1f}{ratios[shape]:7.2f}", flush=True)

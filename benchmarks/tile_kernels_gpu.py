@@ -109,7 +109,8 @@ def main() -> int:
     # The tests are copied away from the sources, so that they can import only the installed package.
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(options.sdist / "tests", Path(scratch, "tests"))
-        os.environ["KBUILD_TILELANG_JIT"] = "forbid"
+        # The tests define options that pytest-benchmark also has, so no installed plugin may load.
+        os.environ |= {"KBUILD_TILELANG_JIT": "forbid", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         if not compares:
             os.environ |= {"CUDA_HOME": f"{scratch}/no-nvcc", "TILELANG_CACHE_DIR": f"{scratch}/cache"}
         observer = Observer(compares)

@@ -12,13 +12,14 @@ __global__ void __launch_bounds__(ElementwiseGrid::kThreads)
     act_and_mul_kernel(ElementwiseGrid grid, Rows out, Rows x) {
   if (grid.out_of_bounds()) return;
   const V* in = row_ptr<V>(x, grid.row()) + grid.column();
-  prefetch_inputs(in, in + grid.columns());
+  V* result = row_ptr<V>(out, grid.row()) + grid.column();
+  // The store would otherwise have to translate its address after the loads, instead of beside them.
+  if (threadIdx.x == 0) prefetch_inputs(result);
   wait_for_previous_kernel();
 
   const V gate = in[0];
   const V up = in[grid.columns()];
-  row_ptr<V>(out, grid.row())[grid.column()] =
-      make_vector<V>([&](int i) { return activate<kActivation, typename V::Element>(gate.get(i)) * up.get(i); });
+  *result = make_vector<V>([&](int i) { return activate<kActivation, typename V::Element>(gate.get(i)) * up.get(i); });
 }
 
 }  // namespace

@@ -20,23 +20,30 @@ class ElementwiseGrid {
     const int64_t blocks_per_row = ceil_div<int64_t>(columns_, width);
     // If this overflows, the grid is too large as well, and `launch` refuses it.
     blocks_per_row_ = blocks_per_row;
+    // With this reciprocal, rounded up, the quotient is exact for every block index, which is below 2^31.
+    shift_ = 31;
+    while (shift_ < 62 && int64_t{1} << (shift_ - 31) < blocks_per_row) ++shift_;
+    reciprocal_ = ceil_div(int64_t{1} << shift_, blocks_per_row);
     const LaunchConfig grid = {blocks_per_row * ceil_div<int64_t>(rows_, height), dim3(width, height)};
     return launch(kernel, grid, gpu, *this, arguments...);
   }
 
-  __device__ int64_t row() const {
-    return static_cast<int64_t>(blockIdx.x / blocks_per_row_) * blockDim.y + threadIdx.y;
-  }
+  __device__ int64_t row() const { return static_cast<int64_t>(block_row()) * blockDim.y + threadIdx.y; }
   __device__ int64_t column() const {
-    return static_cast<int64_t>(blockIdx.x % blocks_per_row_) * blockDim.x + threadIdx.x;
+    return static_cast<int64_t>(blockIdx.x - block_row() * blocks_per_row_) * blockDim.x + threadIdx.x;
   }
   __device__ int64_t columns() const { return columns_; }
   __device__ bool out_of_bounds() const { return row() >= rows_ || column() >= columns_; }
 
  private:
+  // A division would come before the first load, and would be a tenth of a short kernel's time.
+  __device__ unsigned block_row() const { return uint64_t{blockIdx.x} * reciprocal_ >> shift_; }
+
   int64_t rows_;
   int64_t columns_;
   unsigned blocks_per_row_ = 0;
+  unsigned reciprocal_ = 0;  // It is 2^shift_ / blocks_per_row_.
+  int shift_ = 0;
 };
 
 }  // namespace kbuild_kernels

@@ -18,7 +18,7 @@ class Consumer : Role<Traits> {
   // A narrow tile leaves enough registers for two partial results.
   static constexpr int kBuffers = Traits::kWidth <= 128 ? 2 : 1;
   // A branch that is taken leaves the tensor cores idle, so each iteration promotes this many k-tiles.
-  static constexpr int kUnrolled = kBuffers == 2 ? 4 : 8;
+  static constexpr int kUnrolled = kBuffers == 2 ? 8 : 4;
 
  public:
   // The shuffle makes the compiler keep the row, which it would otherwise compute again for each k-tile.
