@@ -17,7 +17,8 @@ class Consumer : Role<Traits> {
   static constexpr int kPasses = Traits::kWidth <= 192 ? 1 : 2;
   // A narrow tile leaves enough registers for two partial results.
   static constexpr int kBuffers = Traits::kWidth <= 128 ? 2 : 1;
-  // A branch that is taken leaves the tensor cores idle, so each iteration promotes this many k-tiles.
+  // A branch that is taken leaves the tensor cores idle, so each iteration promotes this many k-tiles. More
+  // would cost a wide tile more in misses of the instruction cache than it saves.
   static constexpr int kUnrolled = kBuffers == 2 ? 8 : 4;
 
  public:

@@ -51,9 +51,12 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kHeight == 64 ? 2 : 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int helper = warp - Traits::kConsumerWarps;
   OperandLoader<Traits> loader(role);
+  const FirstScales<Traits> first_scales(role);
   if (helper < 0) {
     warm_parameters(params, warp);
-    if constexpr (Traits::kBlockwise) prefetch_first_scales(role);
+    if constexpr (Traits::kBlockwise) {
+      if (first_scales.is_for_consumers()) first_scales.start(loader.first_tile());
+    }
   } else if (elect_one()) {
     if (helper == 1) prefetch_tensor_map(params.b);
     if (helper == 2) prefetch_tensor_map(params.a);
@@ -93,7 +96,11 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kHeight == 64 ? 2 : 
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    Consumer<Traits>(role, warp).run();
+    Consumer<Traits> consumer(role, warp);
+    if constexpr (Traits::kBlockwise) {
+      if (first_scales.is_for_consumers()) first_scales.finish();
+    }
+    consumer.run();
   }
   // A block must not exit while another block of the cluster may still use its shared memory.
   if (params.cluster_size > 1) {

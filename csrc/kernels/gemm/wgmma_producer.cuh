@@ -16,11 +16,13 @@ class OperandLoader : Role<Traits> {
  public:
   __device__ explicit OperandLoader(Role<Traits> role) : Role<Traits>(role) {}
 
+  __device__ WorkTile first_tile() const { return work_tile(params.scheduler.at(params.gemm, cluster_index())); }
+
   // Finds the first tile and starts its first loads. A short kernel waits for little else, so this comes before the
   // other warps are ready. It needs only the operand pipeline's `full` barriers.
   __device__ void start() {
     if (params.gemm.group_sizes) wait_for_previous_kernel();
-    tile_ = work_tile(params.scheduler.at(params.gemm, cluster_index()));
+    tile_ = first_tile();
     if (!params.gemm.group_sizes) wait_for_previous_kernel();
     early_k_tiles_ = tile_.end_row ? min(tile_.k_tiles, kEarlyKTiles) : 0;
 #pragma unroll 1
@@ -105,24 +107,53 @@ class OperandLoader : Role<Traits> {
   int early_k_tiles_;
 };
 
-// The operands' first loads fill the queues of memory for microseconds, and the scales would have to wait behind them.
-// The consumers have nothing to do yet, so they ask for the first tile's scales ahead of those loads.
+// The first stage of blockwise scales. The operands' first loads fill the queues of memory for microseconds, and scales
+// that the scale loader asked for would arrive behind them. The consumers have nothing to do yet, so they copy this
+// stage ahead of those loads. A grouped product finds its first tile too late for that.
 template <typename Traits>
-__device__ void prefetch_first_scales(const Role<Traits>& role) {
-  const KernelParams& params = role.params;
-  const Gemm& gemm = params.gemm;
-  if (gemm.group_sizes) return;
-  const TilePosition tile = params.scheduler.at(gemm, cluster_index());
-  const unsigned k_tiles = ceil_div(gemm.k, kTileK);
-  const int k_tile = params.splits > 1 ? k_tiles * cluster_rank() / params.splits : 0;
-  const int index = threadIdx.x / 2;
-  if (threadIdx.x % 2) {
-    const int row = tile.row + (params.multicast ? cluster_rank() * Traits::kHeight : 0) + index;
-    if (row < gemm.m) prefetch_to_l2(&row_block_scale(gemm, row, k_tile));
-  } else if (index < Traits::kRuns) {
-    prefetch_to_l2(&column_block_scale(gemm, tile.column + index * Traits::kRunColumns, k_tile));
+class FirstScales : Role<Traits> {
+  using Role<Traits>::params;
+  using Role<Traits>::shared;
+
+ public:
+  __device__ explicit FirstScales(Role<Traits> role) : Role<Traits>(role) {}
+
+  __device__ bool is_for_consumers() const { return !params.gemm.group_sizes; }
+
+  // Each consumer thread copies half of a row's scales.
+  __device__ void start(const WorkTile& tile) const {
+    constexpr int kPerThread = kScaleKTiles / 2;
+    static_assert(kPerThread == 4 && Traits::kRuns * kScaleKTiles <= 2 * Traits::kHeight, "One pass must be enough.");
+    const Gemm& gemm = params.gemm;
+    const int row = threadIdx.x / 2;
+    const int first_step = threadIdx.x % 2 * kPerThread;
+    const int steps = tile.row + row < gemm.m ? min(tile.k_tiles - first_step, kPerThread) : 0;
+    float* dst = &shared.scales.rows[0][row][first_step];
+    const float* src = &row_block_scale(gemm, tile.row + row, tile.first_k_tile + first_step);
+    wait_for_previous_kernel();
+    if (steps == kPerThread && params.row_scales_per_copy == kPerThread) {
+      cp_async<kPerThread>(dst, src);
+    } else {
+#pragma unroll
+      for (int step = 0; step < kPerThread; ++step) {
+        if (step < steps) cp_async(dst + step, src + step * gemm.a.scale_k_stride);
+      }
+    }
+    const int run = threadIdx.x / kScaleKTiles;
+    if (const int step = threadIdx.x % kScaleKTiles; run < Traits::kRuns && step < tile.k_tiles) {
+      cp_async(&shared.scales.runs[0][step][run / 4].values[run % 4],
+               &column_block_scale(gemm, tile.column + run * Traits::kRunColumns, tile.first_k_tile + step));
+    }
+    cp_async_commit();
   }
-}
+
+  // The consumer warps arrive in place of the scale loader's 32 lanes.
+  __device__ void finish() const {
+    cp_async_wait<0>();
+    __syncwarp();
+    if (lane() < 32 / Traits::kConsumerWarps) shared.scales.pipeline.full[0].arrive();
+  }
+};
 
 // Loads the scales and the biases, which may have any strides.
 template <typename Traits>
@@ -134,17 +165,23 @@ class ScaleLoader : Role<Traits> {
   __device__ explicit ScaleLoader(Role<Traits> role) : Role<Traits>(role) {}
 
   __device__ void run() {
+    int copied_k_tiles = 0;
+    if (Traits::kBlockwise && FirstScales<Traits>(*this).is_for_consumers()) {
+      copied_k_tiles = kScaleKTiles;
+      scale_state_.advance();
+    }
     this->for_each_tile([&](const WorkTile& tile) {
       const Gemm gemm = product_of_group(params.gemm, tile.group, tile.end_row);
-      if constexpr (Traits::kBlockwise) load_blockwise_scales(gemm, tile);
+      if constexpr (Traits::kBlockwise) load_blockwise_scales(gemm, tile, copied_k_tiles);
+      copied_k_tiles = 0;
       if (this->has_epilogue_params()) load_epilogue_params(gemm, tile);
     });
   }
 
  private:
-  __device__ void load_blockwise_scales(const Gemm& gemm, const WorkTile& tile) {
+  __device__ void load_blockwise_scales(const Gemm& gemm, const WorkTile& tile, int copied_k_tiles) {
 #pragma unroll 1
-    for (int done = 0; done < tile.k_tiles; done += kScaleKTiles) {
+    for (int done = copied_k_tiles; done < tile.k_tiles; done += kScaleKTiles) {
       shared.scales.pipeline.producer_acquire(scale_state_);
       if (const int step = lane() % kScaleKTiles; done + step < tile.k_tiles) {
         for (int run = lane() / kScaleKTiles; run < Traits::kRuns; run += 32 / kScaleKTiles) {

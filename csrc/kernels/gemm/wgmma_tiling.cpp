@@ -29,8 +29,9 @@ constexpr KTileCost kKTileCosts[] = {
 };
 static_assert(std::size(kKTileCosts) == std::size(kTileShapes), "Every tile needs a cost.");
 
-// Two blocks on an SM get in each other's way a little.
+// Two blocks on an SM get in each other's way a little, both in computing and in reading memory.
 constexpr float kSharedSmFactor = 1.02f;
+constexpr float kSharedSmMemoryFactor = 1.034f;
 // A ping-pong tile takes at least as long as the other warpgroup's epilogue.
 constexpr float kPingPongEpiloguePerResult = 0.115f;
 // Each stage of the pipeline gets one k-tile in this time at best.
@@ -57,7 +58,10 @@ constexpr float kPerResultOfLastTile = 0.114f;
 constexpr float kPerResultOfLastPingPongTile = 0.152f;
 constexpr float kPartialChunk = 619;  // TMA cannot store the end of a tile whose width is no multiple of 64.
 constexpr float kMulticastStart = 327;
-constexpr float kTwoBlocks = 38;
+// The stores of an SM's last tiles of 64 rows take this long for each column, however few rows they have.
+constexpr float kPerColumnOfLastShortTile = 3.4f;
+// A kernel that asks for only half of the shared memory is this much faster, even with one block on each SM.
+constexpr float kHalfMemoryGain = 270;
 
 thread_local std::optional<Tiling> forced_tiling;
 
@@ -103,8 +107,11 @@ float overhead(const Gemm& gemm, const Tiling& tiling, float waves, float tiles_
   const float results = float(std::min(gemm.m, tile.height)) * tile.width;
   float time = waves * (tiling.ping_pong ? kPerPingPongTile : kPerTile + kPerResult * tile.height * tile.width);
   if (tiling.multicast) time += kMulticastStart;
-  if (tiling.blocks_per_sm == 2) time += kTwoBlocks;
+  if (tiling.blocks_per_sm == 2) time -= kHalfMemoryGain;
   if (tiling.splits > 1) return time + waves * (kPerSplitTile + kPerSplitResult * results + kPerSplit * tiling.splits);
+  if (tile.height == 64) {
+    time += kPerColumnOfLastShortTile * tile.width * std::min<float>(tiles_per_sm, tiling.blocks_per_sm);
+  }
   if (tile.height == 64 && promotes_to_fp32(gemm.mode)) time += kPerShortPromotingTile * tiles_per_sm;
   if (tile.height > 64 && tile.width % 64) time += kPartialChunk;
   return time + results * (tiling.ping_pong ? kPerResultOfLastPingPongTile : kPerResultOfLastTile);
@@ -126,7 +133,8 @@ float estimate(const Gemm& gemm, const Tiling& tiling, const KTileCost& cost, in
                         tile_compute_time(gemm, tiling, cost, k_tiles, shared);
   const float k_tile_bytes = (tile_rows + width / (tiling.multicast ? 2 : 1)) * kTileK;
   const float l2 = tiles * tiling.cluster_size() * k_tiles * k_tile_bytes / kL2BytesPerNanosecond;
-  const float memory = groups * memory_bytes(gemm, rows, tiling) / kMemoryBytesPerNanosecond;
+  const float memory =
+      groups * memory_bytes(gemm, rows, tiling) / kMemoryBytesPerNanosecond * (shared ? kSharedSmMemoryFactor : 1);
   const float latency = waves * k_tiles * kLoadLatency / pipeline_stages(tiling, tile_rows);
   // The four overlap imperfectly, so this is a little more than the largest of them.
   auto cube = [](float time) { return time * time * time; };
