@@ -200,6 +200,13 @@ def test_a_partial_run_leaves_no_receipt(bundle, run):
     assert receipts_of(wheel) == []
 
 
+def test_listing_the_tests_is_neither_a_pass_nor_a_failure(bundle, run):
+    wheel = bundle(LAUNCHES_ONE)
+    said = run("test", wheel, "--", "--collect-only", code=3).stderr
+    assert "<Function test_it>" in said
+    assert "leave out --collect-only" in said
+
+
 # The real compute-sanitizer needs a GPU. It wrote this on an H200.
 BAD_WRITE = """\
 ========= COMPUTE-SANITIZER

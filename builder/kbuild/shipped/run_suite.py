@@ -31,7 +31,8 @@ class Recorder:
             config.addinivalue_line("markers", f"{suite}: part of kbuild's {suite} suite")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.write("selected", str(len(session.items)))
+        if not session.config.getoption("collectonly"):
+            self.write("selected", str(len(session.items)))
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self.write("ended", nodeid)

@@ -138,7 +138,9 @@ def _require_a_test(outcome: Outcome, rig: Rig, options: TestOptions, notify: Li
     message = f"no test of the {suite} suite ran ({outcome.counts.skipped} skipped)"
     if not rig.python.is_emulated:
         fix = f"mark tests with @pytest.mark.{suite}, or see why they skip"
-        if options.pytest_args:
+        if {"--co", "--collect-only"}.intersection(options.pytest_args):
+            fix = "leave out --collect-only to run the tests that pytest listed"
+        elif options.pytest_args:
             fix = "your arguments select only within that suite, so give --suite full to select among all tests"
         raise CannotCheckError(message, fix=fix, output=outcome.output)
     notify(Notice(f"{message}, so only the import was checked", warning=True))

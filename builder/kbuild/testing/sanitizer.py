@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 from kbuild.errors import CannotCheckError, UsageError, suggestion
@@ -12,8 +11,10 @@ from kbuild.model.recipe import SANITIZERS, Sanitizer
 from kbuild.model.sandbox import FROM_THE_CURRENT_FOLDER
 
 _PREFIX = "========="
-_SUMMARY = re.compile(r"(?:ERROR SUMMARY: (\d+) error|RACECHECK SUMMARY: .*\((\d+) error)")
-_PLACE = re.compile(r"\bat (?P<function>.+?)\+0x[0-9a-f]+(?: in (?P<line>.+?:\d+))?")
+# racecheck only warns of a race within a warp. That counts too, because its threads need not run in lockstep.
+_SUMMARY = re.compile(r"ERROR SUMMARY: (\d+) error|RACECHECK SUMMARY: .*\((\d+) errors?, (\d+) warning")
+_PLACE = re.compile(r"(?:\bat|Device Frame:) (?P<function>.+?)\+0x[0-9a-f]+(?: in (?P<line>.+?:\d+))?")
+_ACCESS = re.compile(r"\b(Read|Write) access (at .+?\+0x[0-9a-f]+.*)")
 _MOST_LINES = 80
 # A framework's pool hands out parts of large blocks, within which no access is out of bounds or uninitialised.
 # CUDA's own pool tells the sanitizer of each tensor, and unlike having no pool it lets graphs be captured.
@@ -45,7 +46,7 @@ class SanitizedRun:
 def read_report(tool: str, log: str, *, run_failed: bool) -> tuple[list[str], str]:
     log = log.replace(f"{FROM_THE_CURRENT_FOLDER}/", "")
     shown = "\n".join(log.splitlines()[:_MOST_LINES])
-    counts = [int(plain or race) for plain, race in _SUMMARY.findall(log)]
+    counts = [int(count) for summary in _SUMMARY.findall(log) for count in summary if count]
     is_unsupported = re.search(rf"(?m)^{_PREFIX} (Error: Device not supported|Internal Sanitizer Error)", log)
     # A run that hung or crashed has failed in any case, and leaves no summary.
     if is_unsupported or not (counts or run_failed):
@@ -54,15 +55,25 @@ def read_report(tool: str, log: str, *, run_failed: bool) -> tuple[list[str], st
         )
     if not any(counts):
         return [], ""
-    faults: Counter[str] = Counter()
-    for record in re.split(rf"(?m)^{_PREFIX} (?=\S)", log):
-        if place := _PLACE.search(record):
-            what = record.partition("\n")[0].partition(" at ")[0].removeprefix("Error: ")
-            where = (
-                f"at {place['line']}" if place["line"] else "at a line that a build with --profile lineinfo would name"
-            )
-            faults[f"{tool}: {what}, in {short_name(place['function'])} {where}"] += 1
+    records = re.split(rf"(?m)^{_PREFIX} (?=\S)", log)
+    faults = dict.fromkeys(f"{tool}: {_describe(record)}" for record in records if _PLACE.search(record))
     return list(faults) or [f"{tool} found {sum(counts)} errors"], shown
+
+
+def _describe(record: str) -> str:
+    if accesses := _ACCESS.findall(record):
+        sides = dict.fromkeys(f"a {kind.lower()} {_place_in(text)}" for kind, text in accesses)
+        return f"a race between {' and '.join(sides)}"
+    what = record.partition("\n")[0].partition(" at ")[0].removeprefix("Error: ").removesuffix(".")
+    return f"{what}, {_place_in(record)}"
+
+
+def _place_in(text: str) -> str:
+    """Name the innermost frame in the project's sources. Other files, such as CUDA's headers, have absolute paths."""
+    frames = list(_PLACE.finditer(text))
+    frame = next((frame for frame in frames if frame["line"] and not frame["line"].startswith("/")), frames[0])
+    line = frame["line"] or "a line that a build with --profile lineinfo would name"
+    return f"in {short_name(frame['function'])} at {line}"
 
 
 def _find_program() -> str:
