@@ -165,16 +165,19 @@ def measure(name: str, shape: tuple[int, ...], candidates: Candidates) -> float:
     return peer_time / our_time
 
 
-def relative_times(calls: dict[int, Workload]) -> dict[int, float]:
-    """Return the time for each number of rows, as a multiple of the first.
+def slowdowns_with_fewer_rows(calls: dict[int, Workload]) -> Iterator[tuple[int, int, float]]:
+    """Yield pairs of row counts, and the time for the smaller over that for the larger.
 
-    Each takes turns with the next, because the GPU's clock depends on what it ran just before.
+    The two take turns, because the GPU's clock depends on what it ran just before. Each count is compared with larger
+    ones until one is clearly slower.
     """
-    times = {min(calls): 1.0}
-    for fewer, more in itertools.pairwise(calls):
-        pair = cold_microseconds({"fewer": calls[fewer], "more": calls[more]}, rounds=15)
-        times[more] = times[fewer] * pair["more"] / pair["fewer"]
-    return times
+    for fewer in calls:
+        for more in (rows for rows in calls if rows > fewer):
+            times = cold_microseconds({"fewer": calls[fewer], "more": calls[more]})
+            slowdown = times["fewer"] / times["more"]
+            yield fewer, more, slowdown
+            if slowdown < 0.9:
+                break
 
 
 def label(shape: tuple[int, ...]) -> str:
@@ -191,9 +194,8 @@ def compare_plain(mode: str, weights: list[tuple[int, int]], all_rows: tuple[int
             candidates = plain_candidates(mode, m, *operand)
             ratios[label((m, n, k))] = measure(mode, (m, n, k), candidates)
             our_calls[m] = candidates["ours"]
-        times = relative_times(our_calls)
-        for fewer, more in itertools.combinations(all_rows, 2):
-            slowdowns[f"{label((fewer, n, k))} against {more} rows"] = times[fewer] / times[more]
+        for fewer, more, slowdown in slowdowns_with_fewer_rows(our_calls):
+            slowdowns[f"{label((fewer, n, k))} against {more} rows"] = slowdown
     yield summarize(f"{mode}, {title}", ratios)
     worst = max(slowdowns, key=slowdowns.__getitem__)
     yield f"  Time over that of the same product with more rows: at most {slowdowns[worst]:.3f}, at {worst}"

@@ -8,6 +8,7 @@ Usage: python benchmarks/tile_kernels_gpu.py {first-calls,speed} UNPACKED_SDIST 
 
 import argparse
 import os
+import random
 import shutil
 import statistics
 import sys
@@ -22,7 +23,7 @@ import torch
 
 MOST_MILLISECONDS = 20
 MOST_SLOWDOWN = 1.03
-TURNS = 100
+TURNS = 200
 
 
 def copy_of(value: Any) -> Any:
@@ -38,8 +39,10 @@ def median_times(kernels: list[Callable[..., Any]], operands: list[Any]) -> list
     events: list[list[tuple[Any, Any]]] = [[] for _ in kernels]
     for kernel in kernels:
         kernel(*operands)
+    order = random.Random(0)
     for _ in range(TURNS):
-        for kernel, own in zip(kernels, events, strict=True):
+        # In a fixed order, a kernel's place in the turn changes its time by up to 1 us.
+        for kernel, own in order.sample(list(zip(kernels, events, strict=True)), len(kernels)):
             start = torch.cuda.Event(enable_timing=True)
             end = torch.cuda.Event(enable_timing=True)
             flush.zero_()
