@@ -32,5 +32,6 @@ def draw(name: str, command: str, variables: dict[str, str]) -> None:
 
 if __name__ == "__main__":
     draw("build.svg", "kbuild build", {"KBUILD_NO_CACHE": "1"})
-    release = 'kbuild release --fleet recipes/fleet.toml --untested "Only Hopper is at hand." --dry-run'
+    options = '--fleet recipes/fleet.toml --untested "Only Hopper is at hand." --dry-run'
+    release = f"kbuild release --set-version 0.2.0 {options}"
     draw("fleet.svg", release, {"KBUILD_STORE": "/srv/wheels"})
