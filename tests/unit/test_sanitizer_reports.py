@@ -1,4 +1,4 @@
-"""Reading compute-sanitizer's reports. It wrote each of these on an H200, and only the names are shortened."""
+"""Reading compute-sanitizer's reports. The samples are adapted from reports that it wrote on an H200."""
 
 import pytest
 
