@@ -20,7 +20,7 @@ HIDDEN_SIZES = (7168, 8192, 3584, 3072, 5120, 1536)
 INTERMEDIATE_SIZES = (2048, 18432, 28672, 18944, 12288, 13824)
 ROWS = (1, 16, 64, 256, 1000, 4608, 8192)
 TRAINING_ROWS = (1000, 4608, 8192)
-PLACEMENTS = 7
+REPEATS = 7
 
 
 def randn(*shape: int) -> Tensor:
@@ -52,10 +52,10 @@ def gated_backward(name: str, rows: int, columns: int) -> tuple[Workload, Worklo
 def measure(make: Callable[[], tuple[Workload, Workload]]) -> dict[str, float]:
     """Return the median times over several sets of tensors.
 
-    Where a small tensor lies in memory changes a call's time by about 0.2 us, which is 3% of the shortest calls.
+    One measurement differs from the next by about 0.2 us, which is 3% of the shortest calls.
     """
-    placements = [dict(zip(("ours", "peer"), make(), strict=True)) for _ in range(PLACEMENTS)]
-    runs = [cold_microseconds(workloads) for workloads in placements]
+    repeats = [dict(zip(("ours", "peer"), make(), strict=True)) for _ in range(REPEATS)]
+    runs = [cold_microseconds(workloads) for workloads in repeats]
     return {name: statistics.median(times[name] for times in runs) for name in runs[0]}
 
 

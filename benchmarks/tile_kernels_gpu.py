@@ -41,7 +41,7 @@ def median_times(kernels: list[Callable[..., Any]], operands: list[Any]) -> list
         kernel(*operands)
     order = random.Random(0)
     for _ in range(TURNS):
-        # In a fixed order, a kernel's place in the turn changes its time by up to 1 us.
+        # Always going first or second can change a short kernel's time by a tenth, so the order is random.
         for kernel, own in order.sample(list(zip(kernels, events, strict=True)), len(kernels)):
             start = torch.cuda.Event(enable_timing=True)
             end = torch.cuda.Event(enable_timing=True)
